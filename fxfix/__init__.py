@@ -1,0 +1,68 @@
+"""Rewrite FX graphs so that they compile, and give eager's numbers, on Ascend NPUs.
+
+Names that need torch load on first use, so that `fxfix doctor` works where `import torch` fails.
+"""
+
+import importlib
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+from fxfix.errors import Error, FallbackWarning, OptionError, ShapeMismatch, StrictError
+from fxfix.report import Event, Report
+from fxfix.target import Target
+
+if TYPE_CHECKING:
+    from fxfix import testing
+    from fxfix.backend import backend
+    from fxfix.checking import check
+    from fxfix.patterns.fault import Decline, Documented, Example, Fault, ReadInSource, Reported, Scope
+    from fxfix.rewriting import decompositions, rewrite
+
+__version__ = "0.1.0"
+__all__ = [
+    "Decline",
+    "Documented",
+    "Error",
+    "Event",
+    "Example",
+    "FallbackWarning",
+    "Fault",
+    "OptionError",
+    "ReadInSource",
+    "Report",
+    "Reported",
+    "Scope",
+    "ShapeMismatch",
+    "StrictError",
+    "Target",
+    "backend",
+    "check",
+    "decompositions",
+    "rewrite",
+    "testing",
+]
+
+_HOMES = {"backend": "backend", "check": "checking", "rewrite": "rewriting", "decompositions": "rewriting"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("fxfix.testing")
+    if name not in __all__:
+        raise AttributeError(f"module 'fxfix' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fxfix.{_HOMES.get(name, 'patterns.fault')}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+class _Package(types.ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        # Importing the module fxfix.backend would otherwise hide the function of the same name.
+        if not (name == "backend" and isinstance(value, types.ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

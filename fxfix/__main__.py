@@ -1,0 +1,5 @@
+import sys
+
+from fxfix.cli import main
+
+sys.exit(main())

@@ -1,0 +1,119 @@
+"""Options in, `torch.compile` backend out.
+
+dynamo -> AOTAutograd -> [ cure -> decompose -> contracts -> partition ] -> torchair | npugraph_ex | inductor | eager
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fxfix.compilers import adapter_for, fake_kernels
+from fxfix.compilers.adapter import Job
+from fxfix.errors import Error
+from fxfix.options import OPTION_NAMES, Options
+from fxfix.passes.nodes import is_on_npu
+from fxfix.passes.protocol import Runner
+from fxfix.patterns.fault import Fault
+from fxfix.pipeline import Pipeline
+from fxfix.report import Recorder, Report
+from fxfix.target import Target
+
+
+class Backend:
+    """What `fxfix.backend()` returns. Pass it to `torch.compile`, and read `.report` afterwards."""
+
+    __name__ = "fxfix"
+
+    def __init__(self, options: Options, note_optional: bool = False) -> None:
+        self._options, self._note_optional = options, note_optional
+        self._recorder = Recorder()
+        self._recorder.report.target = str(options.target) if options.target else None
+        fake_kernels.install()  # dynamo runs them before any backend is called
+
+    @property
+    def report(self) -> Report:
+        return self._recorder.report
+
+    @functools.cached_property
+    def _pipeline(self) -> Pipeline:
+        # Asking torch_npu for the chip opens the device, so this waits until there is a graph to compile.
+        target = self._options.target or Target.detect()
+        self.report.target = str(target)
+        return Pipeline(self._options, target, self._recorder, self._note_optional)
+
+    def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Runner:
+        """`settings` are the `mode=` and `options=` given to `torch.compile`."""
+        on_npu = is_on_npu([example_inputs, [node.meta.get("example_value") for node in gm.graph.nodes]])
+        try:
+            adapter = adapter_for(self._options, on_npu)
+            return adapter(gm, example_inputs, Job(self._options, settings, self._recorder, lambda: self._pipeline))
+        except Error as error:
+            return _raising(error)
+
+
+def _raising(error: Error) -> Runner:
+    """Raised now, the error would be wrapped by dynamo, and `except fxfix.Error` would miss it."""
+
+    def fail(*args: Any) -> Any:
+        raise error
+
+    return fail
+
+
+def backend(
+    compiler: str | Callable[..., Any] = "auto",
+    *,
+    target: str | Target | None = None,
+    compiler_config: Any = None,
+    enable: Iterable[str] = (),
+    disable: Iterable[str] = (),
+    fallback: Iterable[Any] = (),
+    faults: Iterable[Fault] = (),
+    strict: bool = False,
+    verify: bool = False,
+    max_trials: int = Options.max_trials,
+    max_signatures: int = Options.max_signatures,
+    **unknown: Any,
+) -> Backend:
+    """A `torch.compile` backend that removes what an Ascend compiler or chip would refuse or get wrong.
+
+    Args:
+        compiler: "torchair", "npugraph_ex", "inductor", "eager", or `callable(gm, example_inputs)`. "auto" is
+            torchair for NPU tensors or an explicit target, and otherwise plain inductor.
+        target: the chip and CANN release, such as "A2" or "A3:8.5.0". Detected if not given.
+        compiler_config: torchair's `CompilerConfig`. torchair gets a copy.
+        enable: faults or cures to force on, by name.
+        disable: faults or cures to switch off, by name.
+        fallback: operators to keep out of the graph, such as "aten.sigmoid".
+        faults: your own `fxfix.Fault` objects.
+        strict: raise `fxfix.StrictError` if any other node would leave the graph.
+        verify: compare with eager at each new shape, and search for the node behind any failure.
+        max_trials: how many compiles one such search may use.
+        max_signatures: how many input signatures one graph may be compiled for, where inductor must be static.
+    """
+    given = {name: value for name, value in locals().items() if name in OPTION_NAMES}
+    return Backend(Options.parse(given | unknown))
+
+
+_named: dict[str, Backend] = {}
+
+
+def named_backend(gm: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Runner:
+    """`backend="fxfix"`. Our keywords are taken from `options=`, and the rest go to the inner compiler."""
+    options = settings.pop("options", None) or {}
+    ours = {name: value for name, value in options.items() if name in OPTION_NAMES}
+    if theirs := {name: value for name, value in options.items() if name not in ours}:
+        settings["options"] = theirs
+    # One backend for each set of options, so that a warning comes once and not once for each graph.
+    key = repr([(name, value, [id(f) for f in value] if name == "faults" else None) for name, value in ours.items()])
+    try:
+        if key not in _named:
+            _named[key] = backend(**ours)
+    except Error as error:
+        return _raising(error)
+    return _named[key](gm, example_inputs, **settings)
+
+
+fake_kernels.install()  # for backend="fxfix", whose only chance before dynamo traces is this import

@@ -1,0 +1,204 @@
+"""Cut a graph into compiled pieces, with the nodes that left the graph running between them.
+
+A compiled graph keeps no strides. So a tensor crosses a boundary dense, with its axes in storage order, and the far
+side permutes it back: that copies nothing, and leaves every stride as eager has it.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from fxfix.passes import layout, nodes
+from fxfix.passes.constants import move_constants_once
+from fxfix.passes.offload import offload
+from fxfix.passes.protocol import Runner
+from fxfix.passes.schedule import is_free, is_marker, schedule
+from fxfix.passes.symbols import hoist_sizes, symbols_in
+from fxfix.passes.tracing import fake_mode_of, faking, fresh
+
+aten = torch.ops.aten
+_STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
+
+
+@dataclass
+class Piece:
+    gm: GraphModule
+    example_inputs: list[Any]
+    inputs: list[Node]  # the nodes of the whole graph that it reads and makes
+    outputs: list[Node]
+
+
+def partition(
+    gm: GraphModule, example_inputs: Sequence[Any], compile_piece: Callable[[GraphModule, Sequence[Any]], Runner]
+) -> GraphModule:
+    """A graph that calls the compiled pieces, and runs the rest itself. `gm` is left as it is."""
+    gm = nodes.copy_graph(gm)
+    for node in nodes.calls(gm.graph):
+        if node.target is aten.copy_.default:  # its result is its first argument, and the schedule orders the readers
+            node.replace_all_uses_with(nodes.written_nodes(node)[0])
+    holders = hoist_sizes(gm.graph)
+    stages = schedule(gm.graph, holders)
+    members: defaultdict[int, list[Node]] = defaultdict(list)
+    for node, stage in stages.items():
+        members[stage].append(node)
+    position = {node: index for index, node in enumerate(gm.graph.nodes)}
+    examples = dict(zip(gm.graph.find_nodes(op="placeholder"), example_inputs, strict=True))
+
+    runner = _Runner(gm, position)
+    for stage, group in sorted(members.items()):
+        if stage % 2 == 0:
+            runner.run_eagerly([node for node in group if not is_marker(node)])
+            continue
+        piece = _cut(gm, _with_free_sources(group, position), stages, holders, examples)
+        runner.call(piece, compile_piece(piece.gm, piece.example_inputs))
+    return runner.finish()
+
+
+def _with_free_sources(group: Iterable[Node], position: Mapping[Node, int], made: Any = ()) -> list[Node]:
+    """The nodes, with the views and constants that they read and that are not `made` yet, in the graph's order."""
+    found = set(group)
+    pending = list(found)
+    while pending:
+        new = [n for n in pending.pop().all_input_nodes if n not in found and n not in made and is_free(n)]
+        found.update(new)
+        pending += new
+    return sorted(found, key=position.__getitem__)
+
+
+def _is_read_elsewhere(node: Node, stages: Mapping[Node, int]) -> bool:
+    pending, seen = list(node.users), set(node.users)
+    while pending:
+        user = pending.pop()
+        if is_free(user):
+            pending += [later for later in user.users if later not in seen]
+            seen.update(user.users)
+        elif stages.get(user) != stages[node]:
+            return True
+    return False
+
+
+def _cut(
+    gm: GraphModule,
+    body: list[Node],
+    stages: Mapping[Node, int],
+    holders: Mapping[sympy.Symbol, Node],
+    examples: Mapping[Node, Any],
+) -> Piece:
+    inside = set(body)
+    read = list(dict.fromkeys(source for node in body for source in node.all_input_nodes if source not in inside))
+    # torchair needs the base symbols behind every size that it meets.
+    symbols = sorted(symbols_in([nodes.value_of(node) for node in read]) & holders.keys(), key=str)
+    inputs = list(dict.fromkeys([*(holders[symbol] for symbol in symbols), *read]))
+    outputs = [node for node in body if node in stages and _is_read_elsewhere(node, stages)]
+
+    graph, example_inputs = Graph(), []
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node in inputs:
+        value = nodes.value_of(node)
+        # The marks for parameters, static addresses and gears live on the example tensors.
+        keeps_example = node in examples and (not isinstance(value, Tensor) or layout.is_contiguous(value))
+        example_inputs.append(examples[node] if keeps_example else _dense_example(value, examples.get(node)))
+        copies[node].meta = {**node.meta, "val": value if keeps_example else example_inputs[-1]}
+    for node in inputs:
+        copies[node] = _permuted(copies[node], layout.inverse(_order(node)))
+    relaid = not all(layout.is_dense_in(t, _order(n)) for n in inputs for t in nodes.tensors_in(nodes.value_of(n)))
+    for node in body:
+        if relaid and node.target in _STRICT_VIEWS:
+            copies[node] = _dense_view(graph, node, copies)
+        else:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(_permuted(copies[node], _order(node)) for node in outputs))
+    return Piece(GraphModule(gm, graph), example_inputs, inputs, outputs)
+
+
+def _order(node: Node) -> list[int]:
+    value = nodes.value_of(node)
+    return layout.storage_order(value) if isinstance(value, Tensor) and value.layout is torch.strided else []
+
+
+def _dense_example(value: Any, marked: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    with faking(fake_mode_of(value)):
+        example = fresh(value).new_empty([value.shape[axis] for axis in layout.storage_order(value)])
+    if layout.is_dense_in(value, layout.storage_order(value)):  # no copy is made, so its address is as stable as before
+        for mark in ("_torchair_is_parameter", "_dynamo_static_input_type"):
+            if hasattr(marked, mark):
+                setattr(example, mark, getattr(marked, mark))
+    return example
+
+
+def _add(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
+    node = graph.call_function(op, args, kwargs)
+    values = map_arg(args, nodes.value_of)
+    with faking(fake_mode_of(values)):
+        node.meta["val"] = op(*values, **kwargs)
+    return node
+
+
+def _permuted(node: Node, order: list[int]) -> Node:
+    return node if order == sorted(order) else _add(node.graph, aten.permute.default, node, order)
+
+
+def _dense_view(graph: Graph, node: Node, copies: Mapping[Node, Node]) -> Node:
+    """A view that holds whatever strides its input now has."""
+    source, shape = map_arg(node.args, copies.__getitem__)
+    view = _add(
+        graph, node.target, _add(graph, aten.clone.default, source, memory_format=torch.contiguous_format), shape
+    )
+    view.meta = {**node.meta, **view.meta}
+    return view
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.resolve_conj().resolve_neg().contiguous()
+
+
+class _Runner:
+    """Builds the outer graph, stage by stage."""
+
+    def __init__(self, gm: GraphModule, position: Mapping[Node, int]) -> None:
+        self._gm, self._position, self._graph = gm, position, Graph()
+        self._copies: dict[Node, Node] = {}
+
+    def run_eagerly(self, group: Iterable[Node]) -> None:
+        for node in _with_free_sources(group, self._position, made=self._copies):
+            copy = self._copies[node] = self._graph.node_copy(node, self._copies.__getitem__)
+            if node.target in _STRICT_VIEWS:  # an NPU kernel may return other strides than its fake kernel does
+                copy.target = aten.reshape.default
+
+    def call(self, piece: Piece, compiled: Runner) -> None:
+        def compiled_piece(*args: Any) -> Any:
+            return compiled(*args)
+
+        written = {nodes.base_node(n).name for node in nodes.calls(piece.gm.graph) for n in nodes.written_nodes(node)}
+        arguments = []
+        for node in piece.inputs:
+            argument = self._permuted(self._copies[node], _order(node))
+            if isinstance(nodes.value_of(node), Tensor) and node.name not in written:
+                argument = self._graph.call_function(_dense, (argument,))
+            arguments.append(argument)
+        results = self._graph.call_function(compiled_piece, tuple(arguments))
+        for index, node in enumerate(piece.outputs):
+            result = self._graph.call_function(operator.getitem, (results, index))
+            self._copies[node] = self._permuted(result, layout.inverse(_order(node)))
+            self._copies[node].meta["val"] = nodes.value_of(node)
+
+    def finish(self) -> GraphModule:
+        self.run_eagerly(self._gm.graph.find_nodes(op="output"))
+        runner = GraphModule(self._gm, self._graph)
+        move_constants_once(runner)
+        offload(runner)
+        runner.recompile()
+        return runner
+
+    def _permuted(self, node: Node, order: list[int]) -> Node:
+        return node if order == sorted(order) else self._graph.call_function(aten.permute.default, (node, order))

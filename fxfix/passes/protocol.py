@@ -1,0 +1,43 @@
+"""All that a pass knows of a compiler."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fxfix.patterns.fault import GeOp
+
+Runner = Callable[..., Any]
+
+
+class Compiler:
+    """A compiler that takes every operator and runs the graph as it is. Adapters override what differs.
+
+    Calls are described by an operator and fake arguments.
+    """
+
+    builds_graphs = False  # if false, nothing is gained by cutting a graph
+    refuses_operators = False
+
+    def __init__(self, routes: frozenset[str]) -> None:
+        self.routes = routes
+
+    def routes_of(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> frozenset[str]:
+        """How this call reaches the chip, if it stays in the graph."""
+        return self.routes
+
+    def refusal(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+        """Why the compiler would not take this call, or None if it would."""
+        return None
+
+    def lowered(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[GeOp] | None:
+        """The GE operators that this call becomes, or None if that cannot be seen."""
+        return None
+
+    def compile(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Runner:
+        """A whole graph, or one piece of it, as a function of its inputs. `gm` must be left as it is."""
+        return gm.forward
+
+
+# What an adapter calls for each graph that AOTAutograd makes: (graph, example inputs, compiler) -> function.
+GraphHandler = Callable[[GraphModule, Sequence[Any], Compiler], Runner]

@@ -1,0 +1,14 @@
+"""Knowledge: the faults, one file for each family. A `Fault` at the top of any file here is in the catalogue."""
+
+import functools
+import importlib
+import pkgutil
+
+from fxfix.patterns.fault import Fault
+
+
+@functools.cache
+def catalogue() -> tuple[Fault, ...]:
+    """Every built-in fault, by file name and then in the order written."""
+    modules = [importlib.import_module(info.name) for info in pkgutil.walk_packages(__path__, f"{__name__}.")]
+    return tuple(dict.fromkeys(v for module in modules for v in vars(module).values() if isinstance(v, Fault)))

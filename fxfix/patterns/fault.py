@@ -1,0 +1,229 @@
+"""What a fault is made of. A fault knows operators and tensors, and nothing of FX."""
+
+import enum
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from fxfix.errors import OptionError, unknown_name
+from fxfix.target import FAMILIES, Release, Target
+
+GE, ACLNN, INDUCTOR = "ge", "aclnn", "inductor"
+ROUTES = (GE, ACLNN, INDUCTOR)
+BEFORE_A5 = tuple(family for family in FAMILIES if family != "A5")
+EVERY_OPERATOR = "*"
+
+# An overload, a packet (all its overloads), or the name of either, for one that may not be loaded.
+Operator = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def operator_name(op: Operator) -> str:
+    """`aten.sum.default` for an overload, `aten.sum` for a packet."""
+    if isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket | str):
+        return str(op).removeprefix("torch.ops.").replace("::", ".")
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        return f"higher_order.{op.name()}"
+    return str(getattr(op, "__name__", op))
+
+
+def names_matching(op: Operator) -> tuple[str, str]:
+    """The two names by which a fault or an option can mean this operator: its own, and its packet's."""
+    return operator_name(op), operator_name(getattr(op, "overloadpacket", op))
+
+
+def _operator_names(ops: Operator | Sequence[Operator]) -> tuple[str, ...]:
+    listed = ops if isinstance(ops, list | tuple | set | frozenset) else [ops]
+    for op in listed:
+        if not isinstance(op, torch._ops.OperatorBase | torch._ops.OpOverloadPacket | str):
+            raise OptionError(f"{op!r} is not an operator. Give one such as torch.ops.aten.sum.default, or its name.")
+    return tuple(map(operator_name, listed))
+
+
+class Decline(Exception):
+    """Raised by a cure that does not fit these arguments, with the reason. The next cure is tried."""
+
+
+class Trigger(enum.Enum):
+    """What makes a fault apply to a call in its scope."""
+
+    CONDITION = "its condition holds"
+    REFUSAL = "the compiler refuses the call, and its condition holds"
+    EITHER = "its condition holds, or the compiler refuses the call on any target"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    """Where a fault applies: routes, chip families, and the CANN releases from `since` up to but not `before`."""
+
+    routes: Collection[str] = ROUTES
+    families: Collection[str] = FAMILIES
+    since: str | None = None
+    before: str | None = None
+
+    def __post_init__(self) -> None:
+        for kind, given, valid in (("route", self.routes, ROUTES), ("chip family", self.families, FAMILIES)):
+            for name in [given] if isinstance(given, str) else given:
+                if name not in valid:
+                    raise unknown_name(kind, name, valid)
+        for release in filter(None, (self.since, self.before)):
+            Release(release)
+
+    def includes(self, target: Target, routes: Collection[str] = ROUTES) -> bool:
+        if not any(route in self.routes for route in routes):
+            return False
+        if target.family is not None and target.family not in self.families:
+            return False
+        if target.release is None:
+            return True
+        too_early = self.since is not None and target.release < Release(self.since)
+        return not too_early and (self.before is None or target.release < Release(self.before))
+
+    def __str__(self) -> str:
+        routes = ", ".join(route for route in ROUTES if route in self.routes)
+        families = [family for family in FAMILIES if family in self.families]
+        releases = f"{f' from {self.since}' if self.since else ''}{f' before {self.before}' if self.before else ''}"
+        chips = "every chip" if len(families) == len(FAMILIES) else ", ".join(families)
+        return f"{routes} on {chips}{f', CANN{releases}' if releases else ''}"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    source: str
+    kind = "stated"
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.source}"
+
+
+class Reported(Evidence):
+    """A user met it on a chip."""
+
+    kind = "reported"
+
+
+class Documented(Evidence):
+    """The vendor states the limit, which a chip may or may not enforce."""
+
+    kind = "documented"
+
+
+class ReadInSource(Evidence):
+    """Seen in the vendor's source code."""
+
+    kind = "read in source"
+
+
+@dataclass(frozen=True)
+class Example:
+    """A call that meets the fault on `target`. `inputs` makes its tensors, which may require gradients."""
+
+    function: Callable[..., Any]
+    inputs: Callable[[], Sequence[Any]]
+    target: str = "A2:8.3.RC2"
+    tolerance: float | None = None  # where a long sum, taken in another order, rounds beyond the dtype's default
+
+
+@dataclass(frozen=True)
+class GeOp:
+    """One operator of the graph that torchair hands to GE. Its inputs read `producer:output`."""
+
+    name: str
+    type: str
+    inputs: tuple[str, ...]
+    attrs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that is known of one call. A condition or cure gets it by having a parameter named `call`."""
+
+    op: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    result: Any  # fake; read its dtype and rank here, but take symbolic sizes from the arguments
+    used: tuple[bool, ...]  # for each output: is it read by more than this operator's own backward?
+    target: Target
+    routes: frozenset[str]  # how this call would reach the chip
+    graph_routes: frozenset[str]  # how the rest of its graph does
+    made_by: frozenset[str]  # the faults whose cures produced this call
+    lowered: Callable[..., Sequence[GeOp] | None]  # GE's operators for this call, with any arguments changed by name
+
+    def tensors(self) -> Iterator[torch.Tensor]:
+        """Every tensor that goes in or comes out."""
+        return (leaf for leaf in tree_leaves((self.args, self.kwargs, self.result)) if isinstance(leaf, torch.Tensor))
+
+
+@dataclass(frozen=True)
+class Cure:
+    name: str
+    function: Callable[..., Any]
+    ops: tuple[str, ...]  # empty: all of the fault's
+    needs: tuple[str, ...]
+    opt_in: bool
+
+    @property
+    def summary(self) -> str:
+        return " ".join((self.function.__doc__ or "").strip().split("\n\n")[0].split())
+
+
+def always() -> bool:
+    return True
+
+
+@dataclass(eq=False)
+class Fault:
+    """One thing that goes wrong, and its cures in order of preference.
+
+    `when`, `mended` and the cures take the operator's arguments by name, with defaults filled in and shorthands
+    expanded. Each names only those that it needs. The argument that the schema calls `self` or `input` is `x`.
+    """
+
+    name: str
+    _: KW_ONLY
+    op: Operator | Sequence[Operator] = ()  # `cure_for` adds those that it names
+    reason: str
+    when: Callable[..., Any] = always
+    applies: Scope | Sequence[Scope] = Scope()
+    evidence: Evidence | Sequence[Evidence] = ()
+    examples: Sequence[Example] = ()
+    trigger: Trigger = Trigger.CONDITION
+    mended: Callable[..., Any] | None = None  # true where the installed compiler is seen not to have the fault
+    opt_in: bool = False
+    symptoms: Sequence[str] = ()  # regular expressions for its lines in a log
+    cures: list[Cure] = field(default_factory=list, init=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise OptionError(f"A fault's name must be text, not {self.name!r}.")
+        if not callable(self.when):
+            raise OptionError(f"`when` of the fault {self.name!r} must be a function, not {self.when!r}.")
+        self.ops = _operator_names(self.op)
+        self.scopes = (self.applies,) if isinstance(self.applies, Scope) else tuple(self.applies)
+        self.sources = (self.evidence,) if isinstance(self.evidence, Evidence | str) else tuple(self.evidence)
+
+    def in_scope(self, target: Target, routes: Collection[str] = ROUTES) -> bool:
+        return any(scope.includes(target, routes) for scope in self.scopes)
+
+    def cure(self, function: Function) -> Function:
+        """Decorate a replacement, in plain PyTorch, for all of this fault's operators."""
+        return self.cure_for()(function)
+
+    def cure_for(
+        self, *ops: Operator, name: str | None = None, needs: Sequence[Operator] = (), opt_in: bool = False
+    ) -> Callable[[Function], Function]:
+        """Decorate a replacement for some operators. The compiler must take those in `needs` as they are."""
+
+        def register(function: Function) -> Function:
+            names = _operator_names(ops)
+            self.ops += tuple(op for op in names if op not in self.ops)
+            self.cures.append(Cure(name or function.__name__, function, names, _operator_names(needs), opt_in))
+            return function
+
+        return register
+
+    def __repr__(self) -> str:
+        return f"Fault({self.name!r})"

@@ -1,0 +1,64 @@
+"""Which faults and cures are on, given the catalogue and the user's options."""
+
+from collections.abc import Collection, Sequence
+
+from fxfix.errors import OptionError, unknown_name
+from fxfix.patterns import catalogue
+from fxfix.patterns.fault import EVERY_OPERATOR, Cure, Fault, Operator, Trigger, names_matching
+from fxfix.target import Target
+
+
+class Selection:
+    def __init__(
+        self,
+        own: Sequence[Fault] = (),
+        enable: Collection[str] = (),
+        disable: Collection[str] = (),
+        switches: Collection[str] = (),
+    ) -> None:
+        """`switches` are further names that `enable` and `disable` may hold."""
+        self.own, self.enabled, self.disabled = tuple(own), frozenset(enable), frozenset(disable)
+        every = (*self.own, *catalogue())
+        names = [fault.name for fault in every]
+        if repeated := [fault.name for fault in self.own if names.count(fault.name) > 1]:
+            raise OptionError(f"Two faults are named {repeated[0]!r}. Give yours a name of its own.")
+        valid = {*names, *(cure.name for fault in every for cure in fault.cures), *switches}
+        for name in (*enable, *disable):
+            if name not in valid:
+                raise unknown_name("fault or cure", name, sorted(valid))
+        if both := self.enabled & self.disabled:
+            raise OptionError(f"{min(both)!r} is in both enable= and disable=.")
+        self.faults = tuple(fault for fault in every if fault.name not in self.disabled)
+        self._by_operator: dict[Operator, list[Fault]] = {}
+
+    def concerning(self, op: Operator) -> list[Fault]:
+        """The faults that name this operator, after those that concern every operator (such as a dtype's)."""
+        if op not in self._by_operator:
+            names = (*names_matching(op), EVERY_OPERATOR)
+            found = [fault for fault in self.faults if any(name in fault.ops for name in names)]
+            self._by_operator[op] = sorted(found, key=lambda f: (f not in self.own, EVERY_OPERATOR not in f.ops))
+        return self._by_operator[op]
+
+    def is_forced(self, fault: Fault) -> bool:
+        return fault.name in self.enabled
+
+    def is_live(self, fault: Fault, target: Target, routes: Collection[str]) -> bool:
+        """Does the fault apply here wherever its condition holds, without the compiler being asked?"""
+        if self.is_forced(fault):
+            return True
+        return fault.trigger is not Trigger.REFUSAL and self.is_wanted(fault) and fault.in_scope(target, routes)
+
+    def is_wanted(self, fault: Fault) -> bool:
+        return not fault.opt_in or self.is_forced(fault) or any(cure.name in self.enabled for cure in fault.cures)
+
+    def cures(self, fault: Fault, op: Operator) -> list[Cure]:
+        """The fault's cures for this operator, with any that the user enabled first."""
+        names = names_matching(op)
+        cures = [
+            cure
+            for cure in fault.cures
+            if (not cure.ops or any(name in cure.ops for name in names))
+            and cure.name not in self.disabled
+            and (not cure.opt_in or cure.name in self.enabled)
+        ]
+        return sorted(cures, key=lambda cure: cure.name not in self.enabled)

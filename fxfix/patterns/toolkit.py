@@ -1,0 +1,47 @@
+"""Small pieces of tensor code that many cures share."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.utils._python_dispatch import _disable_current_modes
+
+aten: Any = torch.ops.aten
+
+
+def is_static(*values: Any) -> bool:
+    """Do these tensors and numbers hold no symbolic size? Asking adds no guard."""
+    return not any(has_free_symbols(value.shape if isinstance(value, Tensor) else value) for value in values)
+
+
+def widened(x: Tensor) -> Tensor:
+    """Half precision as float32, to accumulate in."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def pad_axis(x: Tensor, axis: int, before: int, after: int, value: float = 0) -> Tensor:
+    if is_static(before, after) and before == after == 0:
+        return x
+    return F.pad(x, [0, 0] * (x.dim() - 1 - axis % x.dim()) + [before, after], value=value)
+
+
+def along(vector: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector shaped to broadcast along one axis of a tensor of this rank."""
+    return vector[(slice(None), *[None] * (rank - 1 - axis % rank))]
+
+
+def table(device: torch.device, build: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
+    """`build(*arguments)` as a constant of the graph. It is computed once, for real, on the CPU."""
+    constant: Tensor = aten.lift_fresh_copy(_built(build, *arguments))
+    return constant.to(device)
+
+
+@functools.lru_cache(maxsize=128)
+def _built(build: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
+    with _disable_current_modes(), torch.inference_mode(False), torch.device("cpu"):
+        # GE's Const copies raw storage and ignores strides, so a table must be dense and own all its bytes.
+        return build(*arguments).clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,1 @@
+"""Run time: compare with eager, and find the node behind a failure."""

@@ -1,0 +1,133 @@
+"""What fxfix did, and why, as a list of events."""
+
+import dataclasses
+import html
+import json
+import logging
+import threading
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fxfix.errors import FallbackWarning
+
+JSON_FORMAT = 1
+logger = logging.getLogger("fxfix")
+
+CURED, DECOMPOSED, OUTSIDE, CPU = "cured", "decomposed", "outside", "cpu"
+NOTED, UNVERIFIED, DEGRADED = "noted", "unverified", "degraded"
+
+
+@dataclass(frozen=True)
+class Event:
+    """One thing that fxfix did to one node or graph, or noticed about it."""
+
+    kind: str
+    operator: str
+    reason: str
+    action: str
+    values: Mapping[str, str] = field(default_factory=dict)
+    source: str | None = None
+    fault: str | None = None
+    cure: str | None = None
+    graph: str | None = None
+
+    def __str__(self) -> str:
+        return _describe([self])
+
+
+def _describe(alike: list[Event]) -> str:
+    event = alike[0]
+    count = f" x{len(alike)}" if len(alike) > 1 else ""
+    lines = [f"{event.kind}: {event.operator}{count}" + (f" [{event.fault}]" if event.fault else "")]
+    rows = {"at": event.source, "why": event.reason, "with": _values(alike), "fxfix": event.action}
+    lines += [f"    {label + ':':7}{text}" for label, text in rows.items() if text]
+    return "\n".join(lines)
+
+
+def _values(alike: list[Event]) -> str:
+    distinct = list(dict.fromkeys(", ".join(f"{name}={value}" for name, value in e.values.items()) for e in alike))
+    return distinct[0] + (f" (and {len(distinct) - 1} more like it)" if len(distinct) > 1 else "")
+
+
+class Report:
+    """Print it, or use `.events` and `.to_json()`. A notebook shows it as a table."""
+
+    def __init__(self, events: Iterable[Event] = (), notes: Iterable[str] = (), target: str | None = None) -> None:
+        self.events = list(events)
+        self.notes = list(notes)
+        self.target = target
+
+    def to_dict(self) -> dict[str, Any]:
+        events = [dataclasses.asdict(event) for event in self.events]
+        return {"format": JSON_FORMAT, "target": self.target, "notes": list(self.notes), "events": events}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    def to_html(self) -> str:
+        def row(cell: str, *texts: str | None) -> str:
+            style = 'style="text-align:left;vertical-align:top"'
+            return f"<tr>{''.join(f'<{cell} {style}>{html.escape(text or str())}</{cell}>' for text in texts)}</tr>"
+
+        rows = [
+            row("td", e.kind, e.operator, str(len(alike)), e.fault, e.reason, _values(alike), e.action, e.source)
+            for alike in self._groups()
+            for e in alike[:1]
+        ]
+        head = row("th", "What", "Operator", "Nodes", "Fault", "Why", "Values", "fxfix", "Source")
+        table = f"<table>{head}{''.join(rows)}</table>" if rows else ""
+        closing = "".join(f"<p>{html.escape(line)}</p>" for line in self._closing())
+        return f"<div><p><b>{html.escape(self._headline())}</b></p>{table}{closing}</div>"
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
+
+    def __str__(self) -> str:
+        parts = [self._headline(), *map(_describe, self._groups()), "\n".join(self._closing())]
+        return "\n\n".join(filter(None, parts))
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _headline(self) -> str:
+        kinds = [event.kind for event in self.events]
+        counts = ", ".join(f"{kinds.count(kind)} {kind}" for kind in dict.fromkeys(kinds))
+        return f"fxfix{f' for target {self.target}' if self.target else ''}: {counts or 'nothing changed'}"
+
+    def _closing(self) -> list[str]:
+        return self.notes
+
+    def _groups(self) -> list[list[Event]]:
+        """One entry for each source line, as a layer that is used 52 times has one thing wrong with it."""
+        groups: dict[tuple[str | None, ...], list[Event]] = {}
+        for e in self.events:
+            groups.setdefault((e.kind, e.operator, e.fault, e.reason, e.action, e.source), []).append(e)
+        return list(groups.values())
+
+
+class Recorder:
+    """The one way into a report: it also logs each event, and warns once for each operator."""
+
+    def __init__(self) -> None:
+        self.report = Report()
+        self._warned: set[tuple[str, str]] = set()
+        self._lock = threading.Lock()
+
+    def record(self, event: Event, warn: bool = False) -> None:
+        with self._lock:
+            self.report.events.append(event)
+            warn = warn and (event.kind, event.operator) not in self._warned
+            if warn:
+                self._warned.add((event.kind, event.operator))
+        logger.info("%s", event)
+        if warn:
+            warnings.warn(f"fxfix {event}", FallbackWarning, stacklevel=2)
+
+    def note(self, text: str) -> None:
+        with self._lock:
+            if text in self.report.notes:
+                return
+            self.report.notes.append(text)
+        logger.info("%s", text)

@@ -1,0 +1,41 @@
+"""Every fault is tested by its own examples."""
+
+import pytest
+from support import run
+
+from fxfix.patterns import catalogue
+from fxfix.patterns.fault import ACLNN, GE
+from fxfix.target import Target
+
+EXAMPLES = [
+    pytest.param(fault, example, id=f"{fault.name}-{number}")
+    for fault in catalogue()
+    for number, example in enumerate(fault.examples)
+]
+
+
+@pytest.mark.parametrize("fault", catalogue(), ids=lambda fault: fault.name)
+def test_a_fault_says_what_it_rests_on(fault):
+    assert fault.sources and fault.examples and fault.ops
+    assert all(cure.summary for cure in fault.cures)
+    assert [other.name for other in catalogue()].count(fault.name) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize(("fault", "example"), EXAMPLES)
+def test_an_example_meets_its_fault_and_is_cured(fault, example, dynamic):
+    target = Target(example.target)
+    compiler = "torchair" if fault.in_scope(target, {GE}) else "eager"
+    forced = fault.opt_in or not fault.in_scope(target, {GE, ACLNN})
+    result = run(
+        example.function,
+        example.inputs(),
+        compiler=compiler,
+        dynamic=dynamic,
+        target=target,
+        enable=[fault.name] * forced,
+        whole=any(not cure.opt_in for cure in fault.cures),
+        rtol=example.tolerance,
+        atol=example.tolerance,
+    )
+    assert fault.name in result.faults, result.report
