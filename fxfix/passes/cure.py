@@ -194,7 +194,7 @@ class Ladder:
             declined.append(f"decomposition: {decline}")
         if keep_alias:
             return _Outcome(Place.HOST)
-        tried = f" Tried {'; '.join(declined)}."
+        tried = f" Tried {'; '.join(dict.fromkeys(declined))}."
         if lineage.outside or call.routes == _EAGER:
             return _on_cpu(node, reason, blamed, tried)
         return self._leave(node, call, lineage, reason, blamed, tried)
@@ -227,15 +227,15 @@ class Ladder:
             if fault in self._selection.own:
                 raise CureError(f"The cure {cure.name!r} of {fault.name!r} failed on {call.op}: {error}") from error
             # A built-in cure that meets arguments it was not written for must not cost the user the model.
-            raise Decline(f"it failed, {first_line(error)}") from error
+            raise _failed(error) from error
 
     def _settle(self, gm: GraphModule, lineage: _Lineage, cure: Cure | None = None) -> tuple[str, ...]:
         """Send a replacement's nodes up the ladder. All must stay where the replaced node was."""
         home, further = Place.OUTSIDE if lineage.outside else Place.GRAPH, []
         for part in nodes.calls(gm.graph):
-            if cure and not lineage.outside and operator_name(part.target) in cure.needs:
-                if refusal := self._compiler.refusal(part.target, *nodes.values_of(part)):
-                    raise Decline(refusal)
+            is_needed = cure and not lineage.outside and operator_name(part.target) in cure.needs
+            if is_needed and (refusal := self._compiler.refusal(part.target, *nodes.values_of(part))):
+                raise Decline(refusal)
             outcome = self._decide(part, lineage, ask=True) or _Outcome(home)
             if outcome.place not in (home, Place.HOST):
                 raise Decline(f"it needs {operator_name(part.target)}, but {outcome.reason}")
@@ -280,7 +280,12 @@ def _or_decline(attempt: Callable[[], GraphModule]) -> GraphModule:
     except Decline:
         raise
     except Exception as error:
-        raise Decline(f"it failed, {first_line(error)}") from error
+        raise _failed(error) from error
+
+
+def _failed(error: Exception) -> Decline:
+    report.logger.debug("A replacement could not be traced", exc_info=error)
+    return Decline(f"it failed, {first_line(error)}")
 
 
 def _check_outputs_present(gm: GraphModule, node: Node) -> None:

@@ -11,7 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
@@ -104,7 +104,8 @@ def _conformed(result: Any, expected: Any, inputs: list[Tensor], is_view: bool, 
 
 
 def _same_shape(left: Tensor, right: Tensor) -> bool:
-    return left.dim() == right.dim() and all(bool(a == b) for a, b in zip(left.shape, right.shape, strict=True))
+    with disable_proxy_modes_tracing():  # the expected sizes belong to another trace
+        return left.dim() == right.dim() and all(bool(a == b) for a, b in zip(left.shape, right.shape, strict=True))
 
 
 def results_of(replacement: GraphModule) -> Any:
