@@ -1,0 +1,62 @@
+"""Keep what fxfix compiles apart from what plain inductor cached, and keep the report true on a warm start."""
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch._functorch._aot_autograd import autograd_cache
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph
+
+import fxfix
+from fxfix.options import Options
+from fxfix.target import Target
+
+_SLOT = "post_grad_custom_pre_pass"  # torch_npu 2.13 occupies the pre-grad slot and the other post-grad one
+
+
+class _Salt(CustomGraphPass):
+    """Runs the user's own passes, if any. Its `uuid` goes into inductor's and AOTAutograd's cache keys."""
+
+    def __init__(self, salt: str, passes: list[CustomGraphPass]) -> None:
+        self._salt, self._passes = salt, passes
+
+    def __call__(self, graph: Graph) -> None:
+        for own in self._passes:
+            own(graph)
+
+    def uuid(self) -> Any:
+        return (self._salt, *(own.uuid() for own in self._passes))
+
+
+@functools.cache
+def source_digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for file in sorted(folder.rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def salted(patches: Mapping[str, Any], options: Options, target: Target) -> dict[str, Any]:
+    """Inductor's settings, with a salt made of fxfix's source, its options and the target."""
+    own = patches.get(_SLOT, getattr(config, _SLOT)) or []
+    passes = list(own) if isinstance(own, list | tuple) else [own]
+    if not all(isinstance(one, CustomGraphPass) and one.uuid() for one in passes):
+        return dict(patches)  # inductor uses no cache when it cannot name a pass
+    chosen = [sorted(names) for names in (options.enable, options.disable, options.fallback)]
+    salt = f"fxfix {source_digest(Path(fxfix.__file__).parent)} {target} {chosen} {options.strict}"
+    return {**patches, _SLOT: _Salt(salt, passes)}
+
+
+def aot_settings(options: Options) -> dict[str, bool]:
+    """A hit in AOTAutograd's cache skips fxfix altogether, so that cache is off where the salt cannot vouch for it.
+
+    The user's own faults may change between runs, and the bundled cache stores whatever it is given.
+    """
+    bundled = getattr(autograd_cache, "should_bundle_autograd_cache", lambda: False)()
+    if options.verify or options.faults or bundled:
+        return {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+    return {}

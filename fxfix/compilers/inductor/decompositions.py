@@ -1,0 +1,113 @@
+"""Inductor decomposes operators before fxfix sees the graph. Those that fxfix must see are held back until after."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fxfix import report
+from fxfix.options import Options
+from fxfix.passes import nodes
+from fxfix.passes.arguments import call_by_name
+from fxfix.passes.tracing import fake_mode_of, faking, splice, trace
+from fxfix.passes.uses import must_stay_a_view
+from fxfix.patterns.fault import EVERY_OPERATOR, INDUCTOR, Call, Fault, GeOp, names_matching, operator_name
+from fxfix.target import Target
+
+_ROUTES = frozenset({INDUCTOR})
+_FINISHED = "fxfix_decomposed"
+
+
+class Decompositions:
+    """`table` is inductor's, but declines the calls listed in `fallback=` and those that meet a fault."""
+
+    def __init__(self, options: Options, target: Target) -> None:
+        selection = options.selection
+        live = [f for f in selection.faults if EVERY_OPERATOR not in f.ops and selection.is_live(f, target, _ROUTES)]
+        self.table = dict(select_decomp_table())
+        self._held: set[Any] = set()
+        for op in self.table:
+            names = set(names_matching(op))
+            if names.intersection(options.fallback):
+                self._hold_back(op, lambda args, kwargs: True)
+            elif faults := [fault for fault in live if names.intersection(fault.ops)]:
+                self._hold_back(op, functools.partial(_meets_a_fault, op, faults, options, target))
+
+    def _hold_back(self, op: Any, condition: Callable[[Any, Any], bool]) -> None:
+        decomposition = self.table[op]
+
+        def unless_held(*args: Any, **kwargs: Any) -> Any:
+            if not condition(args, kwargs):
+                return decomposition(*args, **kwargs)
+            self._held.add(op)
+            return NotImplemented
+
+        self.table[op] = unless_held
+
+    def mark_finished(self, gm: GraphModule) -> None:
+        """Note the nodes of AOTAutograd's graph that inductor's table has had its say on."""
+        for graph in _graphs_in(gm):
+            for node in nodes.calls(graph.graph):
+                node.meta[_FINISHED] = node.target not in self._held
+
+
+def _graphs_in(gm: GraphModule) -> list[GraphModule]:
+    return [module for module in gm.modules() if isinstance(module, GraphModule)]
+
+
+def _meets_a_fault(op: Any, faults: list[Fault], options: Options, target: Target, args: Any, kwargs: Any) -> bool:
+    """A forecast of what the ladder will find. Holding back too much is harmless."""
+    try:
+        with disable_proxy_modes_tracing():
+            result = op(*args, **kwargs)
+            used = (True,) * (len(result) if isinstance(result, list | tuple) else 1)
+            parts = functools.partial(parts_of, op, args, kwargs)
+            call = Call(op, args, kwargs, result, used, target, _ROUTES, _ROUTES, frozenset(), parts)
+            for fault in faults:
+                mended = None if options.selection.is_forced(fault) else fault.mended
+                if call_by_name(fault.when, call, args, kwargs):
+                    if not (mended and call_by_name(mended, call, args, kwargs)):
+                        return True
+            return False
+    except Exception as error:  # the ladder meets it again, and says whose it is
+        report.logger.debug("%s is held back, as a fault's condition failed on it", op, exc_info=error)
+        return True
+
+
+class _Listing(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.parts: list[GeOp] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.parts.append(GeOp(f"part{len(self.parts)}", operator_name(op), (), {}))
+        return op(*args, **kwargs or {})
+
+
+def parts_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[GeOp]:
+    """The operators that the installed inductor makes of this call, each with its ATen name as `type`."""
+    if decomposition := select_decomp_table().get(op):
+        listing = _Listing()
+        with faking(fake_mode_of((args, kwargs))), listing:
+            if decomposition(*args, **kwargs) is not NotImplemented:
+                return listing.parts
+    return [GeOp("part0", operator_name(op), (), {})]
+
+
+def decompose_remaining(gm: GraphModule) -> None:
+    """Apply inductor's table to what was held back and to what cures made: its lowerings count on that."""
+    table = select_decomp_table()
+    for graph in _graphs_in(gm):
+        for node in nodes.calls(graph.graph):
+            if node.target in table and not node.meta.get(_FINISHED) and not nodes.written_nodes(node):
+                call = functools.partial(_called, node.target)
+                splice(graph, node, trace(call, node, must_stay_a_view(node), table))
+        graph.recompile()
+
+
+def _called(op: Any, args: Any, kwargs: Any) -> Any:
+    return op(*args, **kwargs)

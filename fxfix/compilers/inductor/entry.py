@@ -1,0 +1,66 @@
+"""From dynamo's graph to inductor, by the same way in as `backend="inductor"`."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._functorch import config as functorch_config
+from torch._inductor import compile_fx as inductor
+from torch._inductor import config
+from torch.fx import GraphModule
+
+from fxfix.compilers.adapter import Job, hooked
+from fxfix.compilers.inductor import caches
+from fxfix.compilers.inductor.compiler import compile_aten
+from fxfix.compilers.inductor.decompositions import Decompositions
+from fxfix.errors import OptionError, first_line, unknown_name
+from fxfix.options import OPTION_NAMES
+from fxfix.passes.protocol import Runner
+from fxfix.target import Target
+
+
+def compile_unchanged(gm: GraphModule, example_inputs: Sequence[Any], job: Job) -> Runner:
+    """Exactly what `backend="inductor"` does."""
+    runner: Runner = _stock_backend(job.settings)(gm, example_inputs)
+    return runner
+
+
+def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], job: Job) -> Runner:
+    """torch_npu loads its generator from inside the stock backend, so that is called, and intercepted further in."""
+    entered = False
+
+    def compile_fx(original: Callable[..., Runner], *args: Any, **kwargs: Any) -> Runner:
+        nonlocal entered
+        if entered:  # it calls itself
+            return original(*args, **kwargs)
+        entered = True
+        return _compile_through_fxfix(job, functools.partial(original, *args), **kwargs)
+
+    with hooked(inductor, "compile_fx", compile_fx):
+        return compile_unchanged(gm, example_inputs, job)
+
+
+def _compile_through_fxfix(
+    job: Job, compile_fx: Callable[..., Runner], config_patches: Mapping[str, Any] | None = None, **kwargs: Any
+) -> Runner:
+    target = job.options.target or Target.detect()
+    patches = caches.salted(config_patches or {}, job.options, target)
+    with config.patch(patches):
+        decompositions = Decompositions(job.options, target)
+    with functorch_config.patch(caches.aot_settings(job.options)):
+        inner_compile = functools.partial(compile_aten, job, patches, decompositions)
+        return compile_fx(
+            inner_compile=inner_compile, config_patches=patches, decompositions=decompositions.table, **kwargs
+        )
+
+
+def _stock_backend(settings: Mapping[str, Any]) -> Any:
+    try:
+        return torch._TorchCompileInductorWrapper(settings.get("mode"), settings.get("options"), None)
+    except RuntimeError as error:
+        known = config.get_config_copy()
+        for name in settings.get("options") or ():
+            if name.replace("-", "_") not in known:
+                raise unknown_name("option", name, [*OPTION_NAMES, *known]) from None
+        raise OptionError(f"Inductor does not take {dict(settings)}: {first_line(error)}") from error
