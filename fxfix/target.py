@@ -1,6 +1,7 @@
 """A chip family and a CANN release, in every spelling that the vendor uses."""
 
 import functools
+import os
 import re
 import sys
 from dataclasses import dataclass
@@ -108,12 +109,15 @@ class Target:
     @classmethod
     def detect(cls) -> "Target":
         """This machine's target, from torch_npu if it is loaded and from CANN's files."""
-        chip, release = _ask_torch_npu()
-        installation = find_installation()
-        if installation:
+        return cls.from_machine(*ask_torch_npu())
+
+    @classmethod
+    def from_machine(cls, chip: str | None, release: str | None) -> "Target":
+        """The target for what torch_npu said, if anything, completed from CANN's files and `SOC_VERSION`."""
+        if installation := find_installation():
             # The faults live in the operator package, whose version can differ from the toolkit's.
             release = installation.operators_version or release or installation.toolkit_version
-            chip = chip or installation.chip
+            chip = chip or os.environ.get("SOC_VERSION")
         return cls(_if_readable(chip, None).family, _if_readable(None, release).release)
 
     def __str__(self) -> str:
@@ -131,7 +135,8 @@ def _if_readable(chip: str | None, release: str | None) -> Target:
         return Target()
 
 
-def _ask_torch_npu() -> tuple[str | None, str | None]:
+def ask_torch_npu() -> tuple[str | None, str | None]:
+    """The chip's name and CANN's version, from a torch_npu that is already loaded."""
     npu = getattr(sys.modules.get("torch_npu"), "npu", None)
     if npu is None:
         return None, None
