@@ -1,0 +1,100 @@
+"""The discrete Fourier transform along one axis, as real matrix products with constant tables.
+
+A short axis takes one product. A long one is factored as Cooley and Tukey do, with a product for each factor.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fxfix.patterns.toolkit import pad_axis, table
+
+LARGEST_PRIME = 509  # a prime factor needs a dense table, here of 4 MB
+_LONGEST_DENSE = 256
+_LARGEST_RADIX = 64
+_LONGEST_FOLDED = 4096  # up to this length, a table for each twiddle is small enough, and saves passes over the data
+
+
+@dataclass(frozen=True)
+class Transform:
+    """One transform along one axis. Values have a last axis of parts: the real one, and then any imaginary one."""
+
+    length: int  # a shorter input is followed by zeros
+    outputs: int  # how many, from the first, are wanted
+    parts: int  # of each output
+    inverse: bool
+    divisor: float = 1
+
+
+def has_small_factors(length: int) -> bool:
+    for factor in range(2, LARGEST_PRIME + 1):
+        while length % factor == 0:
+            length //= factor
+    return length == 1
+
+
+def multiply_by_tables(values: Tensor, axis: int, transform: Transform) -> Tensor:
+    """Transform `values` along `axis`, which counts from the front."""
+    leading = values.movedim((axis, -1), (0, 1))
+    batch = leading.shape[2:]
+    result = _transform_columns(leading.reshape(*leading.shape[:2], math.prod(batch)), transform)
+    return result.reshape(transform.parts, transform.outputs, *batch).movedim((1, 0), (axis, -1))
+
+
+def _radix(length: int) -> int:
+    """The factor to split off, or 1 to take the whole length at once."""
+    factors = [factor for factor in range(2, min(math.isqrt(length), LARGEST_PRIME) + 1) if length % factor == 0]
+    if length <= _LONGEST_DENSE or not factors:
+        return 1
+    return max((factor for factor in factors if factor <= _LARGEST_RADIX), default=factors[0])
+
+
+def _transform_columns(values: Tensor, transform: Transform) -> Tensor:
+    """[inputs, parts, columns] to [parts, outputs, columns]. In this order, no copy is needed between two products."""
+    inputs, parts, columns = int(values.shape[0]), int(values.shape[1]), values.shape[2]
+    radix = _radix(transform.length)
+    if radix == 1:
+        matrix = table(values.device, _matrices, transform, inputs, parts, 1, values.dtype)
+        product = torch.mm(matrix.squeeze(0), values.reshape(inputs * parts, columns))
+        return product.view(transform.parts, transform.outputs, columns)
+
+    rest = transform.length // radix
+    rows = math.ceil(inputs / rest)
+    grid = pad_axis(values, 0, 0, rows * rest - inputs).unflatten(0, (rows, rest))
+    if transform.length <= _LONGEST_FOLDED:
+        first = Transform(transform.length, radix, 2, transform.inverse)
+        matrices = table(values.device, _matrices, first, rows, parts, rest, values.dtype)
+        turned = torch.bmm(matrices, grid.transpose(0, 1).reshape(rest, rows * parts, columns))
+    else:
+        first = Transform(radix, radix, 2, transform.inverse)
+        product = _transform_columns(grid.transpose(1, 2).reshape(rows, parts, rest * columns), first)
+        real, imaginary = product.view(2, radix, rest, columns).transpose(1, 2).unbind()
+        cos, sin = table(values.device, _twiddles, transform.length, radix, transform.inverse, values.dtype).unbind()
+        turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], 1)
+
+    second = replace(transform, length=rest, outputs=math.ceil(transform.outputs / radix))
+    result = _transform_columns(turned.reshape(rest, 2, radix * columns), second)
+    return result.reshape(transform.parts, second.outputs * radix, columns).narrow(1, 0, transform.outputs)
+
+
+def _roots(powers: Tensor, length: int, inverse: bool) -> Tensor:
+    """The cosines and sines of these powers of the root of unity, in float64."""
+    powers = powers % length  # in integers, as a large angle would lose digits
+    angles = powers.double() * ((2 if inverse else -2) * math.pi / length)
+    roots = torch.stack([angles.cos(), angles.sin()])
+    return torch.where(4 * powers % length == 0, roots.round(), roots)  # quarter turns are exact
+
+
+def _matrices(transform: Transform, rows: int, parts: int, groups: int, dtype: torch.dtype) -> Tensor:
+    """[groups, (part, output), (row, part)]. Group g takes the inputs g, g + groups, and so on."""
+    places = torch.arange(rows * groups).view(rows, groups).t()
+    powers = places[:, None, :] * torch.arange(transform.outputs)[:, None]
+    cos, sin = _roots(powers, transform.length, transform.inverse) / transform.divisor
+    blocks = torch.stack([torch.stack([cos, -sin], -1), torch.stack([sin, cos], -1)], 1)
+    return blocks[:, : transform.parts, :, :, :parts].reshape(groups, -1, rows * parts).to(dtype)
+
+
+def _twiddles(length: int, radix: int, inverse: bool, dtype: torch.dtype) -> Tensor:
+    return _roots(torch.outer(torch.arange(length // radix), torch.arange(radix)), length, inverse)[..., None].to(dtype)

@@ -1,0 +1,122 @@
+"""The three operators behind `torch.fft`, `torch.stft` and `torch.istft`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfix.patterns.complex_parts import from_pairs, pairs_of
+from fxfix.patterns.dft import LARGEST_PRIME, Transform, has_small_factors, multiply_by_tables
+from fxfix.patterns.fault import GE, Call, Decline, Example, Fault, ReadInSource, Scope, Trigger
+from fxfix.patterns.toolkit import along, aten, is_static, pad_axis, widened
+
+_R2C, _C2R, _C2C = aten._fft_r2c.default, aten._fft_c2r.default, aten._fft_c2c.default
+_COMPLEX_CONVERTER = ReadInSource("torchair, ge_converter/aten/_fft_c2c.py")
+
+# Takes values, an axis, the transform and ATen's normalization: 0, 1 or 2, to divide by the length to half that power.
+_Method = Callable[[Tensor, int, Transform, int], Tensor]
+
+FFT_UNCONVERTED = Fault(
+    "fft_unconverted",
+    op=[_R2C, _C2R, _C2C],
+    when=lambda call: call.op is not _C2C or len(call.args[1]) not in (1, 2),
+    trigger=Trigger.EITHER,
+    mended=lambda call: call.lowered() is not None,
+    reason="torchair has no converter for real FFTs, or for complex ones over more than two axes",
+    applies=Scope(routes={GE}),
+    evidence=[ReadInSource("torchair, ge_converter/aten/_fft_r2c.py and _fft_c2r.py"), _COMPLEX_CONVERTER],
+    symptoms=[r"aten\._fft_(r2c|c2r|c2c)\.default ge_converter is not implemented"],
+    examples=[Example(lambda x: torch.fft.irfft(x, 15), lambda: [torch.randn(3, 8, dtype=torch.complex64)])],
+)
+
+FFT_INVERSE = Fault(
+    "fft_inverse",
+    op=_C2C,
+    when=lambda forward: not forward,
+    mended=lambda call: _reads_direction(call),
+    reason="the converter ignores the direction, so an inverse complex FFT silently runs forwards",
+    applies=Scope(routes={GE}),
+    evidence=_COMPLEX_CONVERTER,
+    examples=[Example(lambda x: torch.fft.ifft(x), lambda: [torch.randn(3, 8, dtype=torch.complex64)])],
+)
+
+
+def _reads_direction(call: Call) -> bool:
+    inverse, forward = call.lowered(), call.lowered(forward=True)
+    if inverse is None or forward is None:
+        return False
+    return [(op.type, op.attrs.get("forward")) for op in inverse] != [
+        (op.type, op.attrs.get("forward")) for op in forward
+    ]
+
+
+def _by_tables(values: Tensor, axis: int, transform: Transform, normalization: int) -> Tensor:
+    if not is_static(transform.length):
+        raise Decline("a table needs a constant length")
+    length = int(transform.length)
+    if not has_small_factors(length):
+        raise Decline(f"{length} has a prime factor above {LARGEST_PRIME}")
+    constant = replace(transform, length=length, outputs=int(transform.outputs), divisor=length ** (normalization / 2))
+    return multiply_by_tables(values, axis, constant)
+
+
+def _by_forward_fft(values: Tensor, axis: int, transform: Transform, normalization: int) -> Tensor:
+    values = pad_axis(pad_axis(values, -1, 0, 2 - values.shape[-1]), axis, 0, transform.length - values.shape[axis])
+    # Swapping the real and imaginary parts, before and after, reverses the direction.
+    values = pairs_of(_C2C(from_pairs(values.flip(-1) if transform.inverse else values), [axis], normalization, True))
+    values = values.flip(-1) if transform.inverse else values
+    return values.narrow(axis, 0, transform.outputs).narrow(-1, 0, transform.parts)
+
+
+def _complex_passes(method: _Method, values: Tensor, axes: list[int], normalization: int, inverse: bool) -> Tensor:
+    for axis in axes:
+        values = method(values, axis, Transform(values.shape[axis], values.shape[axis], 2, inverse), normalization)
+    return values
+
+
+def own_mirror(spectrum: Tensor, axis: int, length: int) -> Tensor:
+    """True at the zero and Nyquist frequencies, where a real signal's spectrum is real and has no mirror image."""
+    bins = torch.arange(spectrum.shape[axis], device=spectrum.device)
+    return along(bins * 2 % length == 0, axis, spectrum.dim())
+
+
+def _without_imaginary(values: Tensor, where: Tensor) -> Tensor:
+    return values.masked_fill(where.logical_and(torch.arange(2, device=values.device) == 1), 0)
+
+
+def _fourier(method: _Method, call: Call, x: Tensor, dim: list[int], normalization: int, **rest: Any) -> Tensor:
+    axes = [int(axis) % x.dim() for axis in dim]
+    if call.op is _C2C:
+        values = _complex_passes(method, widened(pairs_of(x)), axes, normalization, not rest["forward"])
+        return from_pairs(values).to(x.dtype)
+    *others, last = axes
+    if call.op is _R2C:
+        length = x.shape[last]
+        transform = Transform(length, length // 2 + 1 if rest["onesided"] else length, 2, inverse=False)
+        values = method(widened(x).unsqueeze(-1), last, transform, normalization)
+        # Rounding noise there, or a negative zero, would flip the phase between pi and minus pi.
+        values = _without_imaginary(values, own_mirror(values, last, length))
+        return from_pairs(_complex_passes(method, values, others, normalization, inverse=False)).to(call.result.dtype)
+    length = rest["last_dim_size"]
+    values = widened(pairs_of(x)).narrow(last, 0, length // 2 + 1)
+    values = _complex_passes(method, values, others, normalization, inverse=True)
+    single = own_mirror(values, last, length)
+    # Every other frequency stands for its mirror image too, which doubles the real part and cancels the imaginary.
+    values = _without_imaginary(values, single) * (single.logical_not().to(values.dtype) + 1)
+    return method(values, last, Transform(length, length, 1, True), normalization).squeeze(-1).to(call.result.dtype)
+
+
+@FFT_UNCONVERTED.cure_for(_R2C, _C2R, _C2C)
+@FFT_INVERSE.cure
+def fourier_tables(call: Call, **arguments: Any) -> Tensor:
+    """Multiply by tables of cosines and sines, one for each factor of the length."""
+    return _fourier(_by_tables, call, **arguments)
+
+
+@FFT_UNCONVERTED.cure_for(_R2C, _C2R, _C2C, needs=[_C2C])
+@FFT_INVERSE.cure_for(needs=[_C2C])
+def forward_complex_fft(call: Call, **arguments: Any) -> Tensor:
+    """Use GE's forward complex FFT, one axis at a time. It takes any length, and a symbolic one."""
+    return _fourier(_by_forward_fft, call, **arguments)

@@ -1,0 +1,138 @@
+"""`unfold_backward`, which adds overlapping frames together. It ends `torch.istft`, and is the gradient of `stft`."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fxfix.patterns.fault import ACLNN, GE, Call, Documented, Example, Fault, ReadInSource, Reported, Scope
+from fxfix.patterns.toolkit import aten, is_static, pad_axis, widened
+from fxfix.target import Release
+
+_UNFOLD_BACKWARD = aten.unfold_backward.default
+_TILING = ReadInSource("CANN ops-math, conversion/unfold_grad/op_host/unfold_grad_tiling.cpp")
+_NO_TASKS = r"TasksOnceMaxPerCore \d+ must be greater than 0"
+_ON_CHIP_BYTES = 196352  # the usable buffer of an A2 or A3 core, as inferred from the vendor's later constants
+_FIRST_KERNEL = "8.3.RC1"  # before it, torch_npu computes unfold_backward on the host
+
+
+def _istft(n_fft: int) -> Example:
+    return Example(
+        lambda spectrum, window: torch.istft(spectrum, n_fft, n_fft // 2, window=window),
+        lambda: [torch.randn(n_fft // 2 + 1, 5, dtype=torch.complex64), torch.hann_window(n_fft)],
+    )
+
+
+def _gradient_of_unfold(shape: tuple[int, ...], axis: int, size: int, step: int) -> Example:
+    return Example(lambda x: x.unfold(axis, size, step) * 2, lambda: [torch.randn(shape, requires_grad=True)])
+
+
+UNFOLD_BACKWARD_SIZE = Fault(
+    "unfold_backward_size",
+    op=_UNFOLD_BACKWARD,
+    when=lambda call, **arguments: _overflows_buffer(call, **arguments),
+    reason="aclnnUnfoldGrad cannot tile a frame this long (on the last axis, 1520 in float32 and 1216 in half)",
+    applies=Scope(routes={ACLNN}, families={"A2", "A3"}, since=_FIRST_KERNEL, before="9.0.0-beta.1"),
+    evidence=[Reported("torch.istft on torch_npu 2.8.0 and CANN 8.3.RC2"), _TILING],
+    symptoms=[r"call aclnnUnfoldGrad failed, error code is 561002", _NO_TASKS],
+    examples=[_istft(1920)],
+)
+
+UNFOLD_BACKWARD_EARLY_AXIS = Fault(
+    "unfold_backward_early_axis",
+    op=_UNFOLD_BACKWARD,
+    when=lambda call, **arguments: _is_early_axis(call, **arguments),
+    reason="aclnnUnfoldGrad takes any axis but the last for the second to last, and only short frames there",
+    applies=Scope(routes={ACLNN}, families={"A2", "A3"}, since=_FIRST_KERNEL, before="9.0.0-beta.2"),
+    evidence=[_TILING, Documented("CANN ops-math, conversion/unfold_grad/docs/aclnnUnfoldGrad.md")],
+    examples=[_gradient_of_unfold((9, 2, 3), 0, 4, 2)],
+)
+
+UNFOLD_BACKWARD_NEGATIVE_AXIS = Fault(
+    "unfold_backward_negative_axis",
+    op=_UNFOLD_BACKWARD,
+    when=lambda dim: dim < 0,
+    reason="aclnnUnfoldGrad refuses a negative axis, and torch_npu passes it on as it is",
+    applies=Scope(routes={ACLNN}, families={"A2", "A3", "A5"}, since=_FIRST_KERNEL),
+    evidence=ReadInSource("CANN ops-math, conversion/unfold_grad/op_api/aclnn_unfold_grad.cpp"),
+    examples=[_gradient_of_unfold((2, 9), -1, 4, 2)],
+)
+
+UNFOLD_BACKWARD_UNCONVERTED = Fault(
+    "unfold_backward_unconverted",
+    op=_UNFOLD_BACKWARD,
+    mended=lambda call: call.lowered() is not None,
+    reason="torchair has no converter for unfold_backward",
+    applies=Scope(routes={GE}),
+    evidence=ReadInSource("torchair, ge_converter/aten/unfold_backward.py"),
+    symptoms=[r"aten\.unfold_backward\.default ge_converter is not implemented"],
+    examples=[_gradient_of_unfold((2, 23), 1, 7, 3)],
+)
+
+
+def _axes_after(input_sizes: list[int], dim: int) -> int:
+    return (-1 - dim) % max(len(input_sizes), 1)
+
+
+def _overflows_buffer(call: Call, grad_in: Tensor, input_sizes: list[int], dim: int, size: int, step: int) -> bool:
+    buffer = 1024 * (_ON_CHIP_BYTES // (2560 if grad_in.element_size() == 2 else 2048))
+    if _axes_after(input_sizes, dim) == 0:
+        return max(size, step) > buffer // 64
+    row = 16 // math.gcd(size, 16) * 8 * math.ceil(size / 8)
+    release = call.target.release
+    fewest_rows = 8 if release is not None and release < Release("8.5.0-alpha") else 16
+    return 4 * row * fewest_rows > buffer
+
+
+def _is_early_axis(call: Call, **arguments: Any) -> bool:
+    after = _axes_after(arguments["input_sizes"], arguments["dim"])
+    return after > 1 or (after == 1 and _overflows_buffer(call, **arguments))
+
+
+def overlap_add(frames: Tensor, axis: int, step: int, length: int) -> Tensor:
+    """Merge `axis`, which counts frames `step` apart, and the next, which runs along a frame, into one of `length`.
+
+    Each frame is cut into chunks of one step. Neighbouring chunks are shifted and added in pairs until one is left, so
+    the memory is linear, the order of the sum is fixed, and no pad depends on the number of frames.
+    """
+    if is_static(length):
+        step = min(step, int(length))  # a step beyond the end would only add padding
+    size = int(frames.shape[axis + 1])
+    count, shift = math.ceil(size / step), 1
+    chunks = pad_axis(frames, axis + 1, 0, count * step - size).unflatten(axis + 1, (count, step))
+    untouched = [0, 0] * (chunks.dim() - axis - 2)
+    while count > 1:
+        even, odd = (aten.slice(chunks, axis + 1, first, count, 2) for first in (0, 1))
+        chunks = F.pad(even, [*untouched, 0, 0, 0, shift]) + F.pad(odd, [*untouched, 0, count % 2, shift, 0])
+        count, shift = math.ceil(count / 2), 2 * shift
+    signal = chunks.flatten(axis, axis + 2)
+    if statically_known_true(signal.shape[axis] == length):
+        return signal
+    if is_static(length, signal.shape[axis]) and signal.shape[axis] > length:
+        return signal.narrow(axis, 0, length)
+    # The tail that no frame covers is shorter than a step. Always padding spares a guard on whether there is one.
+    return pad_axis(signal, axis, 0, step).narrow(axis, 0, length)
+
+
+@UNFOLD_BACKWARD_SIZE.cure_for(name="overlap_add")
+@UNFOLD_BACKWARD_EARLY_AXIS.cure_for(name="overlap_add")
+@UNFOLD_BACKWARD_UNCONVERTED.cure_for(name="overlap_add")
+def add_frames(grad_in: Tensor, input_sizes: list[int], dim: int, size: int, step: int) -> Tensor:
+    """Cut the frames into chunks of one step, shift them into place and add."""
+    if grad_in.numel() == 0:
+        return grad_in.new_zeros(input_sizes)
+    if not input_sizes:
+        return grad_in.squeeze(0)
+    axis = dim % len(input_sizes)
+    frames = (widened(grad_in) if size > step else grad_in).narrow(-1, 0, size).movedim(-1, axis + 1)
+    # A compiled istft gives one window envelope, and the sizes of the whole batch.
+    return overlap_add(frames, axis, step, input_sizes[axis]).to(grad_in.dtype).expand(input_sizes)
+
+
+@UNFOLD_BACKWARD_NEGATIVE_AXIS.cure
+def axis_from_front(grad_in: Tensor, input_sizes: list[int], dim: int, size: int, step: int) -> Any:
+    """Count the axis from the front."""
+    return _UNFOLD_BACKWARD(grad_in, input_sizes, dim % max(len(input_sizes), 1), size, step)
