@@ -113,3 +113,148 @@ def test_variance_is_stable_and_keeps_its_edge_cases():
         return (x + 1000).var(1), half.var(), x[:1].var(0), x.var(0, correction=9), x[:0].var(0), x[0, 0].var()
 
     run(function, [torch.randn(3, 500), torch.randn(4000).half() * 20])
+
+
+def every_pair(dtype):
+    """Two tensors that broadcast to all pairs of some awkward values."""
+    if dtype.is_floating_point:
+        info = torch.finfo(dtype)
+        values = [0.0, -0.0, 1, -1, 0.3, -2.5, 7, 100, info.max / 2, info.tiny, torch.inf, -torch.inf, torch.nan]
+    else:
+        info = torch.iinfo(dtype)
+        values = [v for v in (0, 1, -2, 3, -7, info.bits - 2, info.bits - 1, info.bits, 99) if v >= info.min]
+        values += [info.min, info.max]
+    x = torch.tensor(values, dtype=dtype)
+    return [x[:, None].clone(), x]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_elementwise_on_zeros_infinities_and_nan(dtype):
+    def function(x, y):
+        return (
+            (x.atan2(y), x.hypot(y), x.fmax(y), x.fmin(y), x.clamp_max(y), x.clamp_min(y), x.logical_xor(y)),
+            (x.clamp(-1e3, 1e3).fmod(y.masked_fill(y.abs() < 0.1, 0)), x.clamp(-1e3, 1e3).fmod(-2)),
+            (x.trunc(), x.frac(), x.exp2(), x.angle(), x.isnan(), x.clamp_max(2), x.logaddexp(y), x.xlogy(y)),
+        )
+
+    run(function, every_pair(dtype))
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 9), reason="this torchair has no converter for view.dtype")
+def test_what_reads_bits_is_exact():
+    run(lambda x, y: (x.nextafter(y), x.signbit(), x.copysign(y)), every_pair(torch.float32), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8], ids=str)
+def test_integer_arithmetic_at_the_ends_of_the_range(dtype):
+    def function(x, y):
+        return x ^ y, x ^ 5, x & 6, x | 9, x << y, x >> y, x << 3, x >> 2, x.fmod(y.masked_fill(y == 0, 5)), x.fmax(y)
+
+    run(function, every_pair(dtype))
+
+
+def test_special_functions_hold_their_relative_accuracy():
+    special = torch.special
+    relative = torch.erfc, special.erfcx, special.i0, special.i0e, special.i1, special.i1e
+    with_zeros = torch.lgamma, torch.digamma, special.log_ndtr, special.spherical_bessel_j0
+    edges = torch.tensor([0.0, -0.0, 1, 2, -1, -2, torch.inf, torch.nan])
+    x = torch.cat([torch.rand(2000) * 16 - 8, torch.logspace(-20, 20, 200), edges])
+    run(lambda x: [f(x) for f in relative], [x], rtol=1e-5, atol=1e-37)
+    run(lambda x: [f(x) for f in with_zeros], [x])
+    run(lambda x: (x.lgamma(), x.digamma()), [(torch.rand(99) * 20 + 0.01).requires_grad_()])
+
+
+def test_double_precision_is_not_given_a_float32_polynomial():
+    result = run(lambda x: x.lgamma() * 2, [torch.rand(9, dtype=torch.float64)], whole=False)
+    assert result.outside == ["aten.lgamma.default"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_order_statistics_keep_nan_and_ties(dtype):
+    def function(x, plain):
+        return (
+            (*x.sort(dim=1, stable=True), *x.sort(dim=-1, descending=True, stable=True), *x[0, 0, 0].sort()),
+            (*x.median(1), *x.nanmedian(-1, keepdim=True), x.median(), x.nanmedian(), x.kthvalue(3, 1).values),
+            (*x.cummax(1), *x.cummin(-1), *x[0, 0, 0].cummax(0), *plain.mode(1), *plain.mode(0, keepdim=True)),
+        )
+
+    run(function, [awkward(3, 7, 6, dtype=dtype), torch.randint(3, (5, 9)).to(dtype)])
+
+
+def test_a_stable_sort_does_not_rely_on_the_chip_for_ties():
+    def ties_reversed(x, dim=-1, descending=False):
+        values, order = x.flip(dim).sort(dim=dim, descending=descending, stable=True)
+        return values, x.shape[dim] - 1 - order
+
+    chip = {"compute": {torch.ops.aten.sort.default: ties_reversed}}
+    run(lambda x: (*x.sort(dim=1, stable=True), *x.median(1)), [awkward(4, 30)], chip=chip)
+
+
+@both_ways
+def test_products_and_scans(dynamic):
+    def function(x, odd):
+        return x.prod(1), x.cumprod(-1), odd.prod(), odd.prod(0, keepdim=True), odd.logcumsumexp(1), odd.cummax(1)
+
+    result = run(function, [leaf(3, 5), awkward(4, 7)], *[[leaf(6, 19), awkward(7, 33)]] * dynamic, dynamic=dynamic)
+    assert (result.dynamo_graphs, len(result.graphs)) == (1, 2)
+
+
+def test_products_at_their_edges():
+    def function(x, whole):
+        return x.cumprod(0), x[:0].prod(), x[1].prod(0), whole.prod(), whole.cumprod(0), (whole > 0).prod()
+
+    run(function, [torch.tensor([0.0, 1e30, 1e30, -1e30, torch.inf]), torch.tensor([99, -3, 127], dtype=torch.int8)])
+
+
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, False), (torch.int64, False), (torch.float32, True)])
+def test_scatter_reduce_with_duplicates(dtype, dynamic):
+    def function(x, index, source):
+        reductions = ["amax"] if dynamic else ["sum", "mean", "prod", "amax", "amin"]
+        return (
+            [x.scatter_reduce(1, index, source, r, include_self=own) for r in reductions for own in (True, False)],
+            x.index_reduce(-1, index[0], source[:4, : index.shape[1]], "amin", include_self=False),
+        )
+
+    inputs = [awkward(4, 6, dtype=dtype), torch.randint(5, (3, 9)), awkward(5, 11, dtype=dtype)]
+    run(function, inputs, dynamic=dynamic)
+
+
+def test_scatter_reduce_shares_a_gradient_among_ties():
+    def function(x, index, source):
+        return x.scatter_reduce(0, index[:, None].expand(source.shape), source, "amax")
+
+    run(function, [leaf(4, 3), torch.randint(4, (12,)), torch.randn(12, 3).round().requires_grad_()])
+
+
+def test_counting():
+    def function(x, edges, repeats):
+        return (
+            (x.histc(4, -1, 1), x.histc(5), x[:1].histc(3), *x.histogram(edges, weight=x.abs(), density=True)),
+            (x.view(5, 8).relu().nonzero_static(size=30), x.relu().nonzero_static(size=3)),
+            x[:4].repeat_interleave(repeats, output_size=5),
+        )
+
+    x = torch.cat([torch.randn(37), torch.tensor([-1, 0.5, 1])])
+    run(function, [x, torch.tensor([-1, 0.2, 0.5, 1]), torch.tensor([0, 3, 2, 0])])
+
+
+@both_ways
+def test_diagonals_distances_and_bilinear(dynamic):
+    def function(x, y, weight):
+        return (
+            (x.diagonal(1, 2, 0) * 2, x.diagonal(-9) * 2, y.trace(), y.diagonal_scatter(y[0, :2], -1)),
+            [torch.cdist(x, y, p) for p in (0.5, 1, 2, torch.inf)],
+            torch.nn.functional.bilinear(y, y, weight),
+            torch.addbmm(y[0, 0], x, x.mT, beta=0.5),
+        )
+
+    run(function, [leaf(2, 4, 5), leaf(3, 5), leaf(6, 5, 5)], dynamic=dynamic)
+
+
+def test_a_wasteful_replacement_leaves_the_graph_instead():
+    def function(few, many):
+        return torch.pdist(few), torch.cdist(many, many, p=1)
+
+    result = run(function, [leaf(5, 3), torch.randn(200, 200)], whole=False)
+    assert result.outside == ["aten._cdist_forward.default"]
+    assert "temporary of 8000000 elements" in str(result.report)

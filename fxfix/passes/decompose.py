@@ -13,11 +13,9 @@ from fxfix.passes.nodes import calls, is_random, tensors_in, value_of, viewed_no
 from fxfix.passes.prims import prims_to_aten
 from fxfix.passes.tracing import trace
 from fxfix.patterns.fault import Decline, operator_name
+from fxfix.patterns.unconverted import check_memory
 
-aten = torch.ops.aten
 _MOST_NODES = 1000
-_MOST_GROWTH = 32  # of one temporary, over the node's inputs and outputs together
-_SMALL = 1 << 16  # elements; growth below this is harmless
 
 
 def is_composite(op: Any) -> bool:
@@ -56,10 +54,10 @@ def _check_worthwhile(gm: GraphModule, node: Node) -> None:
     parts = calls(gm.graph)
     if len(parts) > _MOST_NODES:
         raise Decline(f"it unrolls into {len(parts)} nodes")
-    allowed = max(_SMALL, _MOST_GROWTH * sum(_elements(n) for n in (node, *node.all_input_nodes)))
+    around = sum(_elements(n) for n in (node, *node.all_input_nodes))
     for part in parts:
-        if viewed_node(part) is None and _elements(part) > allowed:
-            raise Decline(f"it needs a temporary of {_elements(part)} elements")
+        if viewed_node(part) is None:
+            check_memory(_elements(part), around)
         if operator_name(part.target).startswith("aten.as_strided") and isinstance(part.args[0], Node):
             source = value_of(part.args[0])
             if not layout.is_contiguous(source) or layout.hint(source.storage_offset()):

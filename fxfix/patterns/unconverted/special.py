@@ -1,0 +1,151 @@
+"""The special functions that models use: in likelihoods, Gaussian tails and Kaiser windows.
+
+Each is an elementary factor and a smooth rest. The rest is a polynomial, fitted here to PyTorch's own double-precision
+function, so the result is good to float32 and no further.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, special
+
+from fxfix.patterns.fault import Call, Decline, Example
+from fxfix.patterns.toolkit import aten, table
+from fxfix.patterns.unconverted import unconverted
+
+SPECIAL = unconverted(
+    "special_function",
+    "erfc, lgamma, digamma or the Bessel functions",
+    Example(lambda x: x.erfc(), lambda: [torch.randn(3, 4, requires_grad=True)]),
+)
+Unary = Callable[[Tensor], Tensor]
+
+
+def _coefficients(function: Unary, middle: float, degree: int) -> Tensor:
+    def on_interval(t: Any) -> Any:
+        return function(middle * (1 + torch.tensor(t)) / (1 - torch.tensor(t))).numpy()
+
+    series = np.polynomial.Chebyshev.interpolate(on_interval, degree)
+    return torch.tensor(series.convert(kind=np.polynomial.Polynomial).coef).float()
+
+
+def _fitted(function: Unary, middle: float, degree: int) -> Unary:
+    """`function` from zero to infinity, as a polynomial in the t that runs from -1 to 1 and is 0 at `middle`."""
+
+    def polynomial(x: Tensor) -> Tensor:
+        t, coefficients = 1 - 2 * middle / (x + middle), table(x.device, _coefficients, function, middle, degree)
+        return functools.reduce(lambda total, coefficient: total * t + coefficient, reversed(coefficients.unbind()))
+
+    return polynomial
+
+
+def _stirling(x: Tensor) -> Tensor:
+    return (x - 0.5) * (x.log() - 1)
+
+
+_erfcx_rest = _fitted(lambda x: special.erfcx(x) * (x + 0.5), 3.0, 11)
+_i0e_rest = _fitted(lambda x: special.i0e(x) * (x + 0.5).sqrt(), 4.0, 18)
+_i1e_rest = _fitted(lambda x: special.i1e(x) * (x + 1) ** 1.5 / x, 4.0, 18)
+_lgamma_rest = _fitted(lambda x: (x + 1).lgamma() - _stirling(x + 1), 1.0, 7)
+_digamma_rest = _fitted(lambda x: (x + 1).digamma() - (x + 1).log(), 1.0, 7)
+_trigamma_rest = _fitted(lambda x: special.zeta(2, x + 1) * (x + 1), 1.0, 8)
+
+
+def _in_float32(function: Unary) -> Callable[[Tensor, Call], Tensor]:
+    def cure(x: Tensor, call: Call) -> Tensor:
+        if call.result.dtype.itemsize > 4:
+            raise Decline("the polynomial is only good to float32")
+        return function(x.float()).to(call.result.dtype)
+
+    cure.__name__, cure.__doc__ = function.__name__, function.__doc__
+    return cure
+
+
+def erfcx_by_polynomial(x: Tensor) -> Tensor:
+    """A fitted polynomial, reflected below zero."""
+    positive = _erfcx_rest(x.abs()) / (x.abs() + 0.5)
+    return torch.where(x < 0, 2 * (x * x).exp() - positive, positive)
+
+
+def erfc_by_polynomial(x: Tensor) -> Tensor:
+    """A Gaussian times a fitted polynomial. Unlike `1 - erf`, it keeps the tail."""
+    tail = (-x * x).exp() * _erfcx_rest(x.abs()) / (x.abs() + 0.5)
+    return torch.where(x < 0, 2 - tail, tail)
+
+
+def i0e_by_polynomial(x: Tensor) -> Tensor:
+    """A fitted polynomial."""
+    return _i0e_rest(x.abs()) / (x.abs() + 0.5).sqrt()
+
+
+def i1e_by_polynomial(x: Tensor) -> Tensor:
+    """A fitted polynomial."""
+    size = x.abs() + 1
+    return _i1e_rest(x.abs()) * torch.where(x.isinf(), x.sign(), x / size) / size.sqrt()
+
+
+def i0_by_polynomial(x: Tensor) -> Tensor:
+    """An exponential times a fitted polynomial."""
+    return x.abs().exp() * i0e_by_polynomial(x)
+
+
+def i1_by_polynomial(x: Tensor) -> Tensor:
+    """An exponential times a fitted polynomial."""
+    return x.abs().exp() * i1e_by_polynomial(x)
+
+
+def _half_turns(x: Tensor) -> Tensor:
+    """Pi times x, less a multiple of pi. Reducing first keeps it exact near the poles."""
+    return (x - x.round()) * math.pi
+
+
+def lgamma_by_polynomial(x: Tensor) -> Tensor:
+    """Stirling's formula and a fitted polynomial for the rest, shifted below one and reflected below zero."""
+    from_one = torch.where(x < 1, x.abs() + 1, x)
+    value = _stirling(from_one) + _lgamma_rest(from_one - 1)
+    reflected = -(_half_turns(x).sin().abs() / math.pi).log() - value
+    value = torch.where(x < 0, reflected, torch.where(x < 1, value - x.log(), value))
+    return value.masked_fill(x.isinf(), math.inf).masked_fill((x == 1) | (x == 2), 0)
+
+
+def digamma_by_polynomial(x: Tensor) -> Tensor:
+    """A logarithm and a fitted polynomial at |x| + 1, shifted or reflected back."""
+    value, angle = x.abs().log1p() + _digamma_rest(x.abs()), _half_turns(x)
+    reflected = (value - math.pi / angle.tan()).masked_fill(angle == 0, math.nan)
+    return torch.where(x < 0, reflected, value - x.reciprocal())
+
+
+def _trigamma(x: Tensor) -> Tensor:
+    value = _trigamma_rest(x.abs()) / (x.abs() + 1)
+    return torch.where(x < 0, (math.pi / _half_turns(x).sin()) ** 2 - value, value + x.reciprocal() ** 2)
+
+
+def spherical_j0_by_sine(x: Tensor) -> Tensor:
+    """The sine over its argument."""
+    return (x.sin() / x).masked_fill(x == 0, 1).masked_fill(x.isinf(), 0)
+
+
+for _function, _names in {
+    erfc_by_polynomial: ["erfc"],
+    erfcx_by_polynomial: ["special_erfcx"],
+    i0_by_polynomial: ["i0", "special_modified_bessel_i0"],
+    i1_by_polynomial: ["special_i1", "special_modified_bessel_i1"],
+    i0e_by_polynomial: ["special_i0e"],
+    i1e_by_polynomial: ["special_i1e"],
+    lgamma_by_polynomial: ["lgamma"],
+    digamma_by_polynomial: ["digamma"],
+    spherical_j0_by_sine: ["special_spherical_bessel_j0"],
+}.items():
+    SPECIAL.cure_for(*(f"aten.{name}.default" for name in _names))(_in_float32(_function))
+
+
+@SPECIAL.cure_for(aten.polygamma.default)
+def polygamma_by_polynomial(n: int, x: Tensor, call: Call) -> Tensor:
+    """A fitted polynomial for digamma or its derivative."""
+    if n > 1:
+        raise Decline("only the orders 0 and 1 are fitted")
+    return _in_float32(_trigamma if n else digamma_by_polynomial)(x, call)
