@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fxfix.patterns.resampling import read_or_zero
 from fxfix.patterns.toolkit import is_static, pad_axis
 
 
@@ -62,8 +63,7 @@ def window_sums(x: Tensor, windows: Windows) -> Tensor:
         return sums.index_select(axis, windows.starts(x.device) + windows.padding)
     if kernel == windows.stride and is_static(windows.length):
         return _whole_windows_and_tail(pad_axis(x, axis, windows.padding, windows.padding), windows)
-    gathered = _select_or_zero(x, axis, windows.positions(x.device).flatten())
-    return gathered.unflatten(axis, (windows.count, kernel)).sum(axis)
+    return read_or_zero(x, axis, windows.positions(x.device)).sum(axis)
 
 
 def spread_over_windows(shares: Tensor, windows: Windows) -> Tensor:
@@ -92,12 +92,7 @@ def _repeat_from_starts(shares: Tensor, windows: Windows, first: int, width: int
     window = torch.div(places, windows.stride, rounding_mode="floor")
     if width < windows.stride:
         window = window.masked_fill(places - window * windows.stride >= width, -1)
-    return _select_or_zero(shares, windows.axis, window)
-
-
-def _select_or_zero(x: Tensor, axis: int, positions: Tensor) -> Tensor:
-    """Positions beyond the ends read a zero. Multiplying by a mask would turn an infinity into NaN."""
-    return pad_axis(x, axis, 1, 1).index_select(axis, positions.clamp(-1, x.shape[axis]) + 1)
+    return read_or_zero(shares, windows.axis, window)
 
 
 def _running_sums(x: Tensor, axis: int, width: int, ahead: bool) -> Tensor:
