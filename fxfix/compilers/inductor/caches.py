@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
 import fxfix
+from fxfix.compilers.inductor.generator import NPU_CODEGEN
 from fxfix.options import Options
 from fxfix.target import Target
 
@@ -41,13 +43,16 @@ def source_digest(folder: Path) -> str:
 
 
 def salted(patches: Mapping[str, Any], options: Options, target: Target) -> dict[str, Any]:
-    """Inductor's settings, with a salt made of fxfix's source, its options and the target."""
+    """Inductor's settings, with a salt made of fxfix's source and options, the target and the generator."""
     own = patches.get(_SLOT, getattr(config, _SLOT)) or []
     passes = list(own) if isinstance(own, list | tuple) else [own]
     if not all(isinstance(one, CustomGraphPass) and one.uuid() for one in passes):
         return dict(patches)  # inductor uses no cache when it cannot name a pass
     chosen = [sorted(names) for names in (options.enable, options.disable, options.fallback)]
-    salt = f"fxfix {source_digest(Path(fxfix.__file__).parent)} {target} {chosen} {options.strict}"
+    # Inductor's own key covers torch's source, but not torch_npu's.
+    packages = [fxfix, *filter(None, [sys.modules.get(NPU_CODEGEN)])]
+    sources = [source_digest(Path(folder)) for package in packages for folder in package.__path__]
+    salt = f"fxfix {sources} {target} {chosen} {options.strict}"
     return {**patches, _SLOT: _Salt(salt, passes)}
 
 

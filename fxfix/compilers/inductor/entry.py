@@ -12,8 +12,8 @@ from torch.fx import GraphModule
 
 from fxfix.compilers.adapter import Job, hooked
 from fxfix.compilers.inductor import caches
-from fxfix.compilers.inductor.compiler import compile_aten
 from fxfix.compilers.inductor.decompositions import Decompositions
+from fxfix.compilers.inductor.handover import compile_aten
 from fxfix.errors import OptionError, first_line, unknown_name
 from fxfix.options import OPTION_NAMES
 from fxfix.passes.protocol import Runner
@@ -49,7 +49,7 @@ def _compile_through_fxfix(
     with config.patch(patches):
         decompositions = Decompositions(job.options, target)
     with functorch_config.patch(caches.aot_settings(job.options)):
-        inner_compile = functools.partial(compile_aten, job, patches, decompositions)
+        inner_compile = functools.partial(compile_aten, job, target, patches, decompositions)
         return compile_fx(
             inner_compile=inner_compile, config_patches=patches, decompositions=decompositions.table, **kwargs
         )

@@ -1,0 +1,103 @@
+"""The safe path: under one dynamo graph, one static compile for each input signature, up to a bound."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from torch._dynamo.convert_frame import compile_lock
+from torch._guards import TracingContext, tracing
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fxfix import report
+from fxfix.compilers.adapter import Job
+from fxfix.compilers.inductor.graphs import copy_with_branches
+from fxfix.compilers.inductor.proof import Unproven
+from fxfix.compilers.inductor.signatures import fakes_like, is_number, reads_offsets, signature_of, specialise
+from fxfix.errors import StrictError, first_line
+from fxfix.passes.assembly import Assembly
+from fxfix.passes.protocol import Compiler, Runner
+from fxfix.passes.symbols import symbolic_numbers
+from fxfix.patterns.fault import ACLNN
+from fxfix.report import Event
+from fxfix.target import Target
+
+
+class PerSignature:
+    """Runs a dynamic graph by compiling it statically for each signature that it meets.
+
+    Nothing is evicted: inputs that cycle through more shapes than fit would then compile for ever.
+    """
+
+    def __init__(
+        self, gm: GraphModule, compile_static: Callable[[GraphModule, Sequence[Any]], Runner], job: Job, target: Target
+    ) -> None:
+        self._gm, self._compile_static, self._job = copy_with_branches(gm), compile_static, job
+        view_to_reshape(self._gm)  # a saved tensor may arrive with other strides than were traced
+        self._gm.recompile()
+        self._with_offsets = reads_offsets(gm)
+        self._runners: dict[Hashable, Runner] = {}
+        self._prepared: dict[Hashable, Runner] = {}
+        self._said: set[str] = set()
+        # Eager kernels have faults of their own. They are cured now, while a decision on a size can still be guarded.
+        self._eager = Assembly(copy_with_branches(self._gm), Compiler(frozenset({ACLNN})), target, job.options)
+        self._eager.cure()
+        self._run_eagerly = self._eager.finish_whole().forward
+
+    def prepare(self, example_inputs: Sequence[Any]) -> None:
+        """Compile for the example sizes now, so that a graph that inductor cannot take at all fails at compile time."""
+        has_examples = all(number.node.hint is not None for number in symbolic_numbers(list(example_inputs)))
+        if self._job.options.max_signatures and has_examples:
+            with _disable_current_modes():
+                signature = signature_of(fakes_like(example_inputs, _static_mode()), self._with_offsets)
+            self._prepared[signature] = self._compile(example_inputs)
+
+    def __call__(self, *args: Any) -> Any:
+        signature = signature_of(args, self._with_offsets)
+        return (self._runners.get(signature) or self._admit(signature, args))(*args)
+
+    def _admit(self, signature: Hashable, args: Sequence[Any]) -> Runner:
+        bound = self._job.options.max_signatures
+        with compile_lock:  # dynamo's own, as inductor's state is global; a second lock could deadlock with it
+            if signature in self._runners:
+                return self._runners[signature]
+            if len(self._runners) >= bound:
+                reason = f"the graph has met more than max_signatures={bound} input signatures"
+                return self._give_up(reason, "runs eagerly for further ones. Pad the inputs, or raise max_signatures.")
+            try:
+                runner = self._prepared.pop(signature, None) or self._compile(args)
+            except StrictError:
+                raise
+            except Exception as error:
+                report.logger.debug("A static compile failed", exc_info=error)
+                runner = self._give_up(f"a static compile failed: {first_line(error)}", "runs eagerly for that input.")
+            self._runners[signature] = runner
+            return runner
+
+    def _compile(self, args: Sequence[Any]) -> Runner:
+        mode, gm = _static_mode(), copy_with_branches(self._gm)
+        try:
+            with _disable_current_modes(), tracing(TracingContext(mode)):
+                fakes = fakes_like(args, mode)
+                specialise(gm, fakes, mode)
+                kept = [position for position, fake in enumerate(fakes) if not is_number(fake)]
+                compiled = self._compile_static(gm, [fakes[position] for position in kept])
+        except Unproven as refusal:
+            return self._give_up(f"a size depends on the data, and {refusal}", "runs eagerly.")
+        return lambda *given: compiled(*[given[position] for position in kept])
+
+    def _give_up(self, reason: str, action: str) -> Runner:
+        if self._job.options.strict:
+            raise StrictError(f"strict=True, but a graph would run eagerly: {reason}.")
+        if reason not in self._said:
+            self._job.recorder.record(Event(report.DEGRADED, "inductor graph", reason, action), warn=True)
+            for event in () if self._said else self._eager.events:
+                self._job.recorder.record(event, warn=event.kind == report.CPU)
+            self._said.add(reason)
+        return self._run_eagerly
+
+
+def _static_mode() -> FakeTensorMode:
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
