@@ -1,19 +1,26 @@
-"""What happens to each graph that AOTAutograd makes: cure, decompose, partition, compile."""
+"""What happens to each graph that AOTAutograd makes: cure, decompose, contracts, partition, compile, watch."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from torch._dynamo.convert_frame import compile_lock
 from torch.fx import GraphModule
 
 from fxfix import report
 from fxfix.errors import StrictError
 from fxfix.options import Options
-from fxfix.passes.assembly import Assembly
-from fxfix.passes.cure import REQUESTED
+from fxfix.passes import nodes
+from fxfix.passes.blueprint import Blueprint
+from fxfix.passes.cure import REQUESTED, Ladder
+from fxfix.passes.failures import must_pass_through
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.passes.uses import mark_saved_outputs
+from fxfix.patterns.fault import operator_name
+from fxfix.recovery.findings import Findings
+from fxfix.recovery.supervisor import Supervisor
 from fxfix.report import Event, Recorder, Report
 from fxfix.target import Target
 
@@ -23,33 +30,51 @@ class Pipeline:
         self.options, self.target, self.recorder = options, target, recorder
         self._note_optional = note_optional
         self._numbers = itertools.count(1)
+        self._findings = Findings(options)
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], compiler: Compiler) -> Runner:
-        name = f"graph {next(self._numbers)}"
-        mark_saved_outputs(gm.graph.find_nodes(op="output")[0])
-        assembly = Assembly(gm, compiler, self.target, self.options)
-        if self._note_optional:
-            assembly.events += assembly.ladder.optional_cures()
-        assembly.cure()
-        # Converting the whole graph is the cheapest trial there is: if it passes, it was also the compile.
-        sizes_from_data = any(node.meta.get("unbacked_bindings") for node in gm.graph.nodes)
-        if compiler.refuses_operators and assembly.is_whole and not sizes_from_data:
-            try:
-                runner = assembly.build(example_inputs)
-            except Exception as error:
-                report.logger.debug("%s does not convert whole, so each node is tried: %s", name, error)
-            else:
-                self._publish(assembly.events, name)
-                return runner
-        if compiler.refuses_operators:
-            assembly.ask_compiler()
-        self._publish(assembly.events, name)
-        return assembly.build(example_inputs)
+        with compile_lock:  # dynamo holds it already, unless this is a backward graph that is compiled late
+            return self._compile(gm, example_inputs, compiler, f"graph {next(self._numbers)}")
 
-    def _publish(self, events: Sequence[Event], graph: str) -> None:
-        unwanted = [e for e in events if e.kind in (report.OUTSIDE, report.CPU) and e.reason != REQUESTED]
+    def _compile(self, gm: GraphModule, example_inputs: Sequence[Any], compiler: Compiler, name: str) -> Runner:
+        mark_saved_outputs(gm.graph.find_nodes(op="output")[0])
+        if self._note_optional:
+            self.publish(Ladder(gm, compiler, self.target, self.options.selection).optional_cures(), name)
+        blueprint = Blueprint(
+            gm, example_inputs, compiler, self.target, self.options, functools.partial(self._record, name)
+        )
+        outside = self._known_to_be_broken(gm)
+        assembly = blueprint.assemble(outside, gm)
+        supervisor = Supervisor(blueprint, assembly, outside, self._findings, name)
+        try:
+            supervisor.runner = blueprint.compile(assembly)
+        except Exception as error:
+            if must_pass_through(error) or not compiler.builds_graphs:
+                raise
+            self.publish(assembly.events, name)
+            supervisor.recover_from(error)
+            return supervisor
+        self.publish(assembly.events, name)
+        if self.options.verify and not compiler.builds_graphs:
+            self.recorder.note("verify=True has nothing to compare: the graphs run eagerly.")
+        is_watched = compiler.builds_graphs and (compiler.fails_late or self.options.verify)
+        return supervisor if is_watched else supervisor.runner
+
+    def publish(self, events: Sequence[Event], graph: str | None = None) -> None:
         for event in events:
-            warn = not self.options.strict and event.kind in (report.OUTSIDE, report.CPU) and event.reason != REQUESTED
-            self.recorder.record(dataclasses.replace(event, graph=graph), warn)
-        if self.options.strict and unwanted:
+            self._record(graph, event)
+        if self.options.strict and (unwanted := list(filter(_is_unwanted, events))):
             raise StrictError(f"strict=True, but these nodes would leave the graph.\n{Report(unwanted)}")
+
+    def _record(self, graph: str | None, event: Event) -> None:
+        warn = event.kind == report.DEGRADED or (_is_unwanted(event) and not self.options.strict)
+        self.recorder.record(dataclasses.replace(event, graph=graph), warn)
+
+    def _known_to_be_broken(self, gm: GraphModule) -> dict[str, str]:
+        broken = self._findings.broken_operators
+        names = {node.name: operator_name(nodes.real_operator(node)) for node in nodes.calls(gm.graph) if broken}
+        return {node: broken[op] for node, op in names.items() if op in broken}
+
+
+def _is_unwanted(event: Event) -> bool:
+    return event.kind in (report.OUTSIDE, report.CPU) and event.reason != REQUESTED

@@ -58,6 +58,9 @@ def load(root: Path) -> Any:
     with warnings.catch_warnings(), contextlib.suppress(ImportError, AttributeError):
         warnings.simplefilter("ignore")
         importlib.import_module("torchair._ge_concrete_graph.ge_converter.custom")
+    # A user's converter asks CANN whether its operator's package is installed. On the user's chip it will be.
+    asking = importlib.import_module("torchair.ge.ge_custom")
+    vars(asking)["_torchair"] = types.SimpleNamespace(get_registered_ir_def=lambda name: ("SUCCESS", [], [], []))
     standin.install()
     return torchair
 

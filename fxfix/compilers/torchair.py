@@ -29,7 +29,7 @@ _GE_MODE = "max-autotune"
 class CaptureCompiler(Compiler):
     """Graph capture, which replays eager kernels and has no converters."""
 
-    builds_graphs = True
+    builds_graphs = fails_late = True
 
     def __init__(self, inner: Any) -> None:
         super().__init__(frozenset({ACLNN}))
@@ -42,7 +42,7 @@ class CaptureCompiler(Compiler):
 class GeCompiler(Compiler):
     """torchair's graph mode. Without an `inner` compiler it only answers questions."""
 
-    builds_graphs = True
+    builds_graphs = fails_late = True
     refuses_operators = True
 
     def __init__(self, trials: Trials, inner: Any = None, gears: Gears | None = None) -> None:

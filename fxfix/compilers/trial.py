@@ -16,11 +16,12 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule
 from torch.fx.node import map_aggregate
 
+from fxfix import vendors
 from fxfix.compilers.adapter import private
 from fxfix.compilers.ge_graph import ge_ops
 from fxfix.errors import first_line
 from fxfix.passes.arguments import signature
-from fxfix.passes.nodes import SYMBOLIC
+from fxfix.passes.nodes import MARKERS, SYMBOLIC, is_custom, unwrapped
 from fxfix.passes.symbols import symbolic_numbers
 from fxfix.passes.tracing import fake_mode_of, faking, fresh
 from fxfix.patterns.fault import GeOp, operator_name
@@ -50,7 +51,7 @@ class Trials:
         )
 
     def verdict(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Verdict:
-        if operator_name(op).startswith(("air.scope_", "air.record", "air.wait", "npu.super_kernel_scope_")):
+        if operator_name(op).startswith(MARKERS):
             return Verdict()  # torchair's own markers, which mean nothing alone
         key = (op, signature(args), signature(kwargs))
         if key not in self._verdicts:
@@ -72,7 +73,18 @@ class Trials:
                     converter.run(*inputs)
         except Exception as error:
             return Verdict(refusal=_reason(op, error))
-        return Verdict(lowered=ge_ops(ge_graph.graph))
+        lowered = ge_ops(ge_graph.graph)
+        return Verdict(_why_unloadable(lowered) if is_custom(unwrapped(op, args)) else None, lowered)
+
+
+def _why_unloadable(lowered: Sequence[GeOp]) -> str | None:
+    """Without its library GE takes an operator's outputs for scalars, and checks that only in static graphs."""
+    types = list(dict.fromkeys(op.type for op in lowered))
+    reasons = list(filter(None, map(vendors.why_unloadable, types)))
+    built_in = importlib.import_module("torchair._ge_concrete_graph.ge_apis")
+    if not reasons and any(not hasattr(built_in, name) for name in types):
+        reasons = vendors.unloadable_libraries()  # those that do not say which operators they define
+    return f"GE cannot load its vendor library, as `fxfix doctor` shows: {reasons[0]}" if reasons else None
 
 
 def _graph_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[GraphModule, list[Any]]:

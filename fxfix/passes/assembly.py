@@ -1,7 +1,7 @@
 """One ATen graph on its way through the passes, to a function that runs it."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule, Node
@@ -11,11 +11,12 @@ from fxfix.options import Options
 from fxfix.passes import nodes
 from fxfix.passes.constants import move_constants_once, prepare_constants_for_ge
 from fxfix.passes.cure import Ladder
+from fxfix.passes.failures import must_pass_through
 from fxfix.passes.nodes import Place
 from fxfix.passes.offload import offload
 from fxfix.passes.partition import partition
 from fxfix.passes.protocol import Compiler, Runner
-from fxfix.passes.schedule import is_marker, scopes
+from fxfix.passes.schedule import scopes
 from fxfix.patterns.fault import ACLNN, GE, operator_name
 from fxfix.report import Event
 from fxfix.target import Target
@@ -34,10 +35,6 @@ class Assembly:
     def __post_init__(self) -> None:
         self.ladder = Ladder(self.gm, self.compiler, self.target, self.options.selection, self.options.fallback)
 
-    def copy(self) -> "Assembly":
-        """One to experiment on, with the same node names."""
-        return Assembly(nodes.copy_graph(self.gm), self.compiler, self.target, self.options)
-
     def cure(self) -> None:
         """Apply the faults, on the hope that the compiler takes every other node."""
         for branch in self.gm.children():  # of torch.cond and its kind, which may run in the graph or outside
@@ -52,8 +49,9 @@ class Assembly:
         """Try each node on the compiler, and send those that it refuses down the ladder."""
         self._note(self.ladder.climb(ask=True))
 
-    def move_outside(self, moved: Iterable[Node], reason: str, fault: str | None = None) -> None:
-        self._note([event for node in moved for event in self.ladder.move_outside(node, reason, fault)])
+    def move_outside(self, reasons: Mapping[Node, str]) -> None:
+        if reasons:
+            self._note([event for node, reason in reasons.items() for event in self.ladder.move_outside(node, reason)])
 
     @property
     def is_whole(self) -> bool:
@@ -61,14 +59,35 @@ class Assembly:
 
     def finish_whole(self) -> GraphModule:
         """The graph uncut, for whatever runs it node by node."""
+        for marker in reversed([node for node in nodes.calls(self.gm.graph) if nodes.is_marker(node)]):
+            if not marker.users:
+                self.gm.graph.erase_node(marker)
         move_constants_once(self.gm)
         offload(self.gm)
         self.gm.recompile()
         return self.gm
 
-    def build(self, example_inputs: Sequence[Any]) -> Runner:
+    def compile(self, example_inputs: Sequence[Any]) -> Runner:
+        if not self.compiler.refuses_operators:
+            return self._build(example_inputs)
+        if not self.is_whole or any(node.meta.get("unbacked_bindings") for node in self.gm.graph.nodes):
+            self.ask_compiler()
+            return self._build(example_inputs)
+        try:  # converting the whole graph is the cheapest trial there is: if it passes, it was also the compile
+            return self._build(example_inputs)
+        except Exception as error:
+            if must_pass_through(error):
+                raise
+            report.logger.debug("The graph does not convert whole, so each node is tried: %s", error)
+            before = len(self.events)
+            self.ask_compiler()
+            if self.is_whole and len(self.events) == before:
+                raise
+        return self._build(example_inputs)
+
+    def _build(self, example_inputs: Sequence[Any]) -> Runner:
         if not self.compiler.builds_graphs:
-            return self.compiler.compile(self.copy().finish_whole() if self.events else self.gm, example_inputs)
+            return self.compiler.compile(self.finish_whole() if self.events else self.gm, example_inputs)
         if not self.is_whole:
             return partition(self.gm, example_inputs, self._compile).forward
         return self._compile(self.gm, example_inputs)
@@ -95,7 +114,7 @@ class Assembly:
         for scope in scopes(self.gm.graph):
             culprit = next((node for node in scope if nodes.place_of(node) is not Place.GRAPH), None)
             for node in set(nodes.calls(self.gm.graph)).intersection(scope) if culprit else ():
-                if is_marker(node):
+                if nodes.is_marker(node):
                     nodes.set_place(node, Place.HOST)
                 elif culprit and nodes.place_of(node) is Place.GRAPH:
                     reason = f"it shares a torchair scope with {operator_name(culprit.target)}, which left the graph"

@@ -70,9 +70,9 @@ class Ladder:
                 events += self._apply(node, self._decide(node, _Lineage(), ask))
         return events
 
-    def move_outside(self, node: Node, reason: str, fault: str | None = None) -> list[Event]:
+    def move_outside(self, node: Node, reason: str) -> list[Event]:
         """Take a node out of the graph, for a reason found elsewhere."""
-        return self._apply(node, self._leave(node, self._call(node, _Lineage()), _Lineage(), reason, fault))
+        return self._apply(node, self._leave(node, self._call(node, _Lineage()), _Lineage(), reason))
 
     def optional_cures(self) -> list[Event]:
         """An event for each node with a fault that is cured only on request."""

@@ -4,7 +4,7 @@ import enum
 import operator
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +17,10 @@ from fxfix.patterns.fault import operator_name
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 COLLECTIVE_NAMESPACES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "c10d", "_dtensor")
+MARKERS = ("air.scope_", "air.record.", "air.wait.", "npu.super_kernel_scope_")
 _SIZE_QUERIES = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")
 _ASSERTIONS = ("aten._assert_", "aten._functional_assert_", "aten.sym_constrain_range", "aten._linalg_check_errors")
+ORIGIN = "fxfix_origin"  # in a node's meta: the name of the traced node that it is, or is a part of
 _PLACE = "fxfix_place"
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+).*\n?(?P<code>(?![ \t]*File ").*)')
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
@@ -91,10 +93,31 @@ def is_on_npu(value: Any) -> bool:
 
 def real_operator(node: Node) -> Any:
     """The operator that a node runs, seen through the wrappers that functionalisation adds."""
-    name = operator_name(node.target)
-    if name.startswith("higher_order.auto_functionalized"):
-        return node.args[0]
-    return node.args[1] if name == "higher_order.with_effects" else node.target
+    return unwrapped(node.target, node.args)
+
+
+def unwrapped(op: Any, args: Sequence[Any]) -> Any:
+    if not isinstance(op, torch._ops.HigherOrderOperator):
+        return op
+    if op.name().startswith("auto_functionalized"):
+        return args[0]
+    return args[1] if op.name() == "with_effects" else op
+
+
+def branches_of(node: Node) -> list[GraphModule]:
+    """The graphs that `torch.cond` and its kind run."""
+    attributes = (attribute_of(source) for source in node.all_input_nodes if source.op == "get_attr")
+    return [attribute for attribute in attributes if isinstance(attribute, GraphModule)]
+
+
+def reachable(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    found = set(start)
+    pending = list(found)
+    while pending:
+        new = set(neighbours(pending.pop())) - found
+        found |= new
+        pending += new
+    return found
 
 
 def is_custom(op: Any) -> bool:
@@ -113,7 +136,20 @@ def is_random(node: Node) -> bool:
     if "attention" in operator_name(op) and isinstance(op, torch._ops.OpOverload):
         given = dict(zip((argument.name for argument in op._schema.arguments), node.args, strict=False)) | node.kwargs
         return given.get("dropout_p", 0) != 0 or given.get("keep_prob", 1) != 1
-    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    in_branches = (is_random(inner) for branch in branches_of(node) for inner in calls(branch.graph))
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) or any(in_branches)
+
+
+def is_marker(node: Node) -> bool:
+    """Is this one of torchair's scope or stream markers, which compute nothing?"""
+    return operator_name(node.target).startswith(MARKERS)
+
+
+def has_effect(node: Node) -> bool:
+    """Is the node called for what it does elsewhere? So is a custom operator that neither returns nor writes."""
+    if operator_name(node.target) == "higher_order.with_effects":
+        return not operator_name(real_operator(node)).startswith(_ASSERTIONS)
+    return is_custom(node.target) and not (node.target._schema.returns or written_nodes(node) or is_marker(node))  # type: ignore[union-attr]
 
 
 def is_assertion(node: Node) -> bool:

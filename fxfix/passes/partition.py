@@ -20,7 +20,7 @@ from fxfix.passes import layout, nodes
 from fxfix.passes.constants import move_constants_once
 from fxfix.passes.offload import offload
 from fxfix.passes.protocol import Runner
-from fxfix.passes.schedule import is_free, is_marker, schedule
+from fxfix.passes.schedule import is_free, schedule
 from fxfix.passes.symbols import hoist_sizes, symbols_in
 from fxfix.passes.tracing import fake_mode_of, faking, fresh
 
@@ -55,7 +55,7 @@ def partition(
     runner = _Runner(gm, position)
     for stage, group in sorted(members.items()):
         if stage % 2 == 0:
-            runner.run_eagerly([node for node in group if not is_marker(node)])
+            runner.run_eagerly([node for node in group if not nodes.is_marker(node)])
             continue
         piece = _cut(gm, _with_free_sources(group, position), stages, holders, examples)
         runner.call(piece, compile_piece(piece.gm, piece.example_inputs))
@@ -64,12 +64,7 @@ def partition(
 
 def _with_free_sources(group: Iterable[Node], position: Mapping[Node, int], made: Any = ()) -> list[Node]:
     """The nodes, with the views and constants that they read and that are not `made` yet, in the graph's order."""
-    found = set(group)
-    pending = list(found)
-    while pending:
-        new = [n for n in pending.pop().all_input_nodes if n not in found and n not in made and is_free(n)]
-        found.update(new)
-        pending += new
+    found = nodes.reachable(group, lambda node: (n for n in node.all_input_nodes if n not in made and is_free(n)))
     return sorted(found, key=position.__getitem__)
 
 

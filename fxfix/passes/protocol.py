@@ -18,6 +18,7 @@ class Compiler:
 
     builds_graphs = False  # if false, nothing is gained by cutting a graph
     refuses_operators = False
+    fails_late = False  # does it finish compiling in a graph's first call?
 
     def __init__(self, routes: frozenset[str]) -> None:
         self.routes = routes

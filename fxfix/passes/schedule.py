@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fxfix.passes import layout, nodes
-from fxfix.passes.nodes import Place
+from fxfix.passes.nodes import Place, is_marker
 from fxfix.passes.symbols import symbols_in
 from fxfix.patterns.fault import operator_name
 
@@ -26,12 +26,6 @@ _SCOPE_STEPS = {
     "npu.super_kernel_scope_end.default": -1,
 }
 _COPIES = (aten.clone.default, aten.copy_.default, aten.copy.default, operator.getitem)
-
-
-def is_marker(node: Node) -> bool:
-    """Is this one of torchair's scope or stream markers, which compute nothing?"""
-    name = operator_name(node.target)
-    return name in _SCOPE_STEPS or name in ("air.record.default", "air.wait.default")
 
 
 def is_free(node: Node) -> bool:
@@ -57,9 +51,8 @@ def scopes(graph: Graph) -> list[list[Node]]:
         awaited = (awaited | set(node.users) if name == "air.record.default" else awaited) - {node}
         if node.op == "call_function" and (depth or awaited or found[-1]):
             # An assertion has no readers and a size needs no tensor, so neither holds the scope open.
-            if not (nodes.is_assertion(node) or nodes.is_size_arithmetic(node) or "val" not in node.meta) or is_marker(
-                node
-            ):
+            is_idle = nodes.is_assertion(node) or nodes.is_size_arithmetic(node) or "val" not in node.meta
+            if is_marker(node) or not is_idle:
                 found[-1].append(node)
             if not depth and not awaited:
                 found.append([])
@@ -103,18 +96,13 @@ def _dependencies(body: list[Node], holders: Mapping[sympy.Symbol, Node]) -> lis
         edges += [(late[symbol], node) for symbol in symbols_in(inputs) if late.get(symbol) in seen]
         seen.add(node)
     steps = [node for node in body if node.op == "call_function" and not is_free(node)]
-    for is_ordered in (nodes.is_random, _starts_collective, _has_unseen_effect):
+    for is_ordered in (nodes.is_random, _starts_collective, nodes.has_effect):
         edges += itertools.pairwise(filter(is_ordered, steps))
     return edges + _memory_order(steps)
 
 
 def _starts_collective(node: Node) -> bool:
     return nodes.is_collective(node) and "wait_tensor" not in operator_name(node.target)
-
-
-def _has_unseen_effect(node: Node) -> bool:
-    """A custom operator that returns nothing is called for what it does."""
-    return nodes.is_custom(node.target) and nodes.value_of(node) is None and not is_marker(node)
 
 
 def _memory_order(steps: list[Node]) -> list[tuple[Node, Node]]:

@@ -18,11 +18,11 @@ from torch.utils._pytree import tree_leaves
 from fxfix.errors import CureError
 from fxfix.passes import layout
 from fxfix.passes.arguments import describe
-from fxfix.passes.nodes import calls, value_of, viewed_node, written_nodes
+from fxfix.passes.nodes import ORIGIN, attribute_of, calls, value_of, viewed_node, written_nodes
 from fxfix.patterns.fault import Decline
 
 aten = torch.ops.aten
-_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "fwd_nn_module_stack", "seq_nr", "custom")
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "fwd_nn_module_stack", "seq_nr", "custom", ORIGIN)
 
 
 def fake_mode_of(values: Any) -> FakeTensorMode:
@@ -69,7 +69,12 @@ def trace(
         gm: GraphModule = make_fx(replacement, decompositions)(*values)
         if any(map(written_nodes, calls(gm.graph))) and not written_nodes(node):
             gm = make_fx(torch.func.functionalize(gm.forward), decompositions)(*values)
+    if isinstance(expected, list | tuple) and all(user.target is operator.getitem for user in node.users):
+        picked, output = {user.args[1] for user in node.users}, gm.graph.find_nodes(op="output")[0]
+        output.args = ([result if index in picked else None for index, result in enumerate(results_of(gm))],)
     gm.graph.eliminate_dead_code()
+    if any(isinstance(attribute_of(constant), FakeTensor) for constant in gm.graph.find_nodes(op="get_attr")):
+        raise CureError("it computes with a tensor that is not one of its named arguments, such as one of call.args")
     return gm
 
 

@@ -36,9 +36,9 @@ def must_stay_a_view(node: Node) -> bool:
     # A functional graph writes only to its inputs, last of all, when every view has been read.
     if any(base.op != "placeholder" or operator_name(user.target) != "aten.copy_.default" for user in writers):
         return True
-    if not any(map(_is_returned, own)):
+    if not any(map(is_returned, own)):
         return False
-    return base.op == "placeholder" or sum(map(_is_returned, family)) > 1
+    return base.op == "placeholder" or sum(map(is_returned, family)) > 1
 
 
 def used_outputs(node: Node) -> tuple[bool, ...]:
@@ -56,12 +56,12 @@ def used_outputs(node: Node) -> tuple[bool, ...]:
         for user in alias.users
         if viewed_node(user) is not alias
         and not operator_name(user.target).startswith(backward)
-        and (user.op != "output" or _is_returned(alias))
+        and (user.op != "output" or is_returned(alias))
     }
     return tuple(index in used for index in range(len(value)))
 
 
-def _is_returned(node: Node) -> bool:
+def is_returned(node: Node) -> bool:
     """Is the node an output for the caller? In a forward graph, the outputs after those are saved for backward."""
     output = next((user for user in node.users if user.op == "output"), None)
     if output is None:
