@@ -87,7 +87,7 @@ def test_a_view_is_blamed_and_not_its_reader():
     compiler = refusing_compiler(lambda node: node.target is aten.unsqueeze.default, [])
     function = lambda x: (x.sin().unsqueeze(0).squeeze(0) * 2).cos()  # noqa: E731
     assert run(function, [torch.randn(2, 3)], compiler=compiler, verify=True, whole=False).outside == [
-        "aten.permute.default"
+        "aten.unsqueeze.default"
     ]
 
 
