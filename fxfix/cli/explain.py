@@ -1,0 +1,54 @@
+"""Name the fault and the cure for each known error in a CANN or Python log.
+
+The log may be of any size, in UTF-8, GBK or UTF-16, and gzipped. It exits 1 if it finds a known error.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import sys
+from typing import Any
+
+from fxfix.errors import OptionError
+
+_NOTHING = (
+    "No known error found. `fxfix doctor` checks the installation, and fxfix.backend(verify=True) searches a failing "
+    "graph for the node to blame."
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("log", metavar="LOG", nargs="?", help="a log file; standard input if absent or -")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from fxfix.diagnosis.entries import CatalogueUnavailable, read_catalogue
+    from fxfix.diagnosis.explanations import explain
+    from fxfix.diagnosis.layout import as_json, paragraphs
+
+    with _opened(arguments.log) as stream:
+        try:
+            catalogue, notes = read_catalogue(), []
+        except CatalogueUnavailable as error:
+            catalogue, notes = [], [f"Only the errors that fxfix knows without its catalogue were sought. {error}"]
+        found = explain(stream, catalogue)
+    if arguments.json:
+        print(as_json({"explanations": list(map(dataclasses.asdict, found)), "notes": notes}))
+    else:
+        print(paragraphs(*(list(map(str, found)) or [_NOTHING]), *notes))
+    return 1 if found else 0
+
+
+def _opened(name: str | None) -> contextlib.AbstractContextManager[Any]:
+    if name is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise OptionError("Name a log file, pipe a log in, or give - and paste one.")
+    if name is None or name == "-":
+        return contextlib.nullcontext(sys.stdin.buffer)
+    try:
+        return open(name, "rb")
+    except IsADirectoryError as error:
+        advice = f"find {name} -name '*.log' -exec cat {{}} + | fxfix explain"
+        raise OptionError(f"{name} is a folder. To read all its logs, run: {advice}") from error
+    except OSError as error:
+        raise OptionError(f"Cannot read {name}: {error.strerror}.") from error
