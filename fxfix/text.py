@@ -1,7 +1,9 @@
 """Decode text as users have it: UTF-8, GBK, or UTF-16 from a Windows shell."""
 
 import codecs
+import re
 
+_CHINESE = re.compile("[\u4e00-\u9fff]")
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 _MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -22,9 +24,12 @@ def wide_encoding(head: bytes) -> str | None:
 
 def decode(data: bytes) -> str:
     """Text in any encoding that keeps ASCII as it is. What is neither UTF-8 nor GBK is replaced."""
-    for encoding in ("utf-8-sig", "gb18030"):
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return data.decode("utf-8-sig", "replace")
+    text = data.decode("utf-8-sig", "replace")
+    errors = text.count("\N{REPLACEMENT CHARACTER}")
+    # Loggers cut lines inside a character. GBK would accept many such lines, and swallow the ASCII after the Chinese.
+    if errors == 0 or errors <= len(_CHINESE.findall(text)):
+        return text
+    try:
+        return data.decode("gb18030")
+    except UnicodeDecodeError:
+        return text

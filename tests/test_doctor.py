@@ -76,7 +76,9 @@ def test_it_works_where_torch_does_not(cann, tmp_path, packages, words):
     failure, symbol = found["findings"]
     assert status == 1 and words in failure["problem"] and SYMBOL in symbol["problem"]
     assert found["faults"] is None and "catalogue" in found["notes"][0]
-    assert [(p["name"], p["state"], p["operator_types"]) for p in found["packages"]] == [("customize", "broken", ["Foo"])]
+    assert [(p["name"], p["state"], p["operator_types"]) for p in found["packages"]] == [
+        ("customize", "broken", ["Foo"])
+    ]
 
 
 def test_bad_usage_exits_2():

@@ -28,7 +28,7 @@ ERRORS = {
     "netoutput_size": f"The dim of Ascend GE graph NetOutput: [2, 3] {FX} [3, 2]",
     "netoutput_count": f"The number of Ascend GE graph NetOutput: 1 {FX} 2",
     "netoutput_dtype": f"The dtype in num[0] net output of Ascend output: [DT_FLOAT] {FX} [DT_BF16]",
-    "unloadable_vendor_library": f"[WARNING] GE: vendors/customize/libcust_opsproto_rt2.0.so: undefined symbol: {SYMBOL}",
+    "unloadable_vendor_library": f"GE: vendors/customize/libcust_opsproto_rt2.0.so: undefined symbol: {SYMBOL}",
     "unfold_backward_size": "RuntimeError: call aclnnUnfoldGrad failed, error code is 561002",
     "relu6_grad_broadcast": "算子Relu6Grad形状推导失败",
     "instance_norm_reduce": "[ERROR] OP: INTrainingReduceV2 do tiling failed",
@@ -110,7 +110,9 @@ def test_blocks_may_end_anywhere(monkeypatch):
         monkeypatch.setattr(logs, "BLOCK", generator.randrange(64, 6000))
         errors = [generator.random() < 0.3 for _ in range(12)] + [True]
         coloured = POOL.replace("stride", "\x1b[31mstride\x1b[0m")
-        lines = ["训" * generator.randrange(1500) + coloured * error + "." * generator.randrange(99) for error in errors]
+        lines = [
+            "训" * generator.randrange(1500) + coloured * error + "." * generator.randrange(99) for error in errors
+        ]
         (found,) = explained("\n".join(lines).encode(generator.choice(["utf-8", "gbk", "utf-16"])))
         assert (found.first_line, found.lines) == (errors.index(True) + 1, sum(errors)) and POOL in found.excerpt
 

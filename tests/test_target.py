@@ -63,7 +63,13 @@ def test_the_forms_of_a_target():
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("Ascend910B22", "Did you mean 'Ascend910B2'"), ("A2:eight", "8.3.RC2"), ("A2:", "release"), ("", "text"), (2, "2")],
+    [
+        ("Ascend910B22", "Did you mean 'Ascend910B2'"),
+        ("A2:eight", "8.3.RC2"),
+        ("A2:", "release"),
+        ("", "text"),
+        (2, "2"),
+    ],
 )
 def test_a_bad_target_is_refused_with_advice(text, words):
     with pytest.raises(OptionError, match=words):
