@@ -23,7 +23,7 @@ LAUNCH = "triton_unk_fused_add_0.run(arg2_1, arg3_1, buf0, 512, grid=grid(512), 
 FX = "is not equal to FX graph NetOutput:"
 ERRORS = {
     "avg_pool_stride": POOL,
-    "frozen_launch_size": f"{LAUNCH}\nbuf1 = empty_strided((s0, s1), (s1, 1), device='npu')",
+    "frozen_launch": f"{LAUNCH}\nbuf1 = empty_strided((s0, s1), (s1, 1), device='npu')",
     "netoutput_rank": f"RuntimeError: The dim size of Ascend GE graph NetOutput: [] {FX} [1536, 7168]",
     "netoutput_size": f"The dim of Ascend GE graph NetOutput: [2, 3] {FX} [3, 2]",
     "netoutput_count": f"The number of Ascend GE graph NetOutput: 1 {FX} 2",

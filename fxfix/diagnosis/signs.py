@@ -51,7 +51,7 @@ SIGNS = (
         f"{USE_FXFIX} It sums each window and divides by its true count, or lifts the pool to avg_pool3d.",
     ),
     Sign(
-        "frozen_launch_size",
+        "frozen_launch",
         [r"grid\(\d+(?:, \d+)*\)", r"triton_unk_\w+\.run\([^()]*, \d+, stream="],
         "a kernel is launched with a literal size, although the graph has symbolic sizes. If that size should "
         "vary, as under torch_npu 2.6.0's inductor, then every other input shape gives wrong results, with no error",
