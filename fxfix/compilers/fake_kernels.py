@@ -1,4 +1,4 @@
-"""Faster fake kernels, with the same output as PyTorch's."""
+"""Fake kernels that are too slow, or missing. They run before any backend does, so they stay installed."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,9 +24,42 @@ def _on_fake_tensors(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Tensor:
         return _unfold_backward(*args, **kwargs)
 
 
+def _stft_backward(grad_output: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _fft_r2c_backward(grad: Tensor, dim: list[int], normalization: int, onesided: bool, length: int) -> Tensor:
+    shape = list(grad.shape)
+    shape[dim[-1]] = length
+    return grad.new_empty(shape, dtype=grad.dtype.to_complex()).real
+
+
+def _fft_c2r_backward(grad: Tensor, dim: list[int], normalization: int) -> Any:
+    return torch.ops.aten._fft_r2c(grad, dim, normalization, True)
+
+
+# torch_npu differentiates `stft` and the real FFTs with these. Without fake kernels, no backward graph can be traced.
+_NPU_DERIVATIVES = {
+    "stft_backward": _stft_backward,
+    "fft_r2c_backward": _fft_r2c_backward,
+    "fft_c2r_backward": _fft_c2r_backward,
+}
+_npu_library = torch.library.Library("npu", "IMPL")
+
+
+def _lacks_fake_kernel(name: str) -> bool:
+    if not torch._C._jit_get_schemas_for_operator(name):
+        return False
+    keys = ("Meta", "CompositeImplicitAutograd", "CompositeExplicitAutograd")
+    return not any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
+
+
 def install() -> None:
     """Idempotent. Real tensors, and the decomposition that inductor compiles, are not touched."""
     op = torch.ops.aten.unfold_backward.default
     # The first entry stops fake tensors from running the decomposition. The second is what they run instead.
     private(torch._decomp, "meta_table")[op] = _unfold_backward
     private(torch._subclasses.fake_impls, "op_implementations_dict")[op] = _on_fake_tensors
+    for name, kernel in _NPU_DERIVATIVES.items():
+        if _lacks_fake_kernel(f"npu::{name}"):
+            _npu_library.impl(name, kernel, "Meta")

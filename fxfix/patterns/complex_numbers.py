@@ -1,6 +1,5 @@
 """Complex arithmetic. GE adds, multiplies and divides complex tensors itself, and that is left to it."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,8 +7,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfix.patterns.complex_parts import from_parts, on_each_part, parts_of
-from fxfix.patterns.fault import ACLNN, GE, Call, Documented, Example, Fault, ReadInSource, Reported, Scope, Trigger
-from fxfix.patterns.toolkit import aten, widened
+from fxfix.patterns.fault import (
+    ACLNN,
+    GE,
+    Call,
+    Decline,
+    Documented,
+    Example,
+    Fault,
+    ReadInSource,
+    Reported,
+    Scope,
+    Trigger,
+)
+from fxfix.patterns.toolkit import aten
+from fxfix.patterns.unconverted.elementwise import hypot_scaled
 
 _PROTOTYPES = Documented("GE's operator prototypes, in torchair's auto_generated_ge_raw_ops.py")
 _ADDS = (aten.add.Tensor, aten.add.Scalar)
@@ -81,6 +93,8 @@ def cosine_and_sine(abs: Tensor, angle: Tensor) -> Tensor:
 @COMPLEX_UNCONVERTED.cure_for(aten._conj.default, aten._conj_physical.default)
 def negate_imaginary(x: Tensor) -> Tensor:
     """Negate the imaginary part at once, as GE has no lazy conjugate."""
+    if not isinstance(x, Tensor):
+        raise Decline("the input is a number")
     if not x.is_complex():
         return x
     real, imaginary = parts_of(x)
@@ -93,24 +107,29 @@ def negate_now(x: Tensor) -> Tensor:
     return -x
 
 
+@COMPLEX_UNCONVERTED.cure_for(aten.full_like.default, aten.fill.Scalar, aten.new_full.default)
+def fill_with_complex(x: Tensor, call: Call, **rest: Any) -> Tensor:
+    """Use `full`, whose converter takes a complex value."""
+    value = rest.get("fill_value", rest.get("value"))
+    if not isinstance(value, complex):
+        raise Decline("the value is real")
+    return torch.full(rest.get("size", x.shape), value, dtype=call.result.dtype, device=call.result.device)
+
+
 @COMPLEX_UNCONVERTED.cure_for(aten.angle.default)
-def phase_of_parts(x: Tensor, call: Call) -> Tensor:
-    """Take the arctangent of the parts. A real number's phase is 0 or pi."""
-    if x.is_complex():
-        real, imaginary = parts_of(x)
-        return torch.atan2(imaginary, real)
-    x = x.to(call.result.dtype)
-    return torch.where(x != x, x, (x < 0).to(x.dtype) * math.pi)
+def phase_of_parts(x: Tensor) -> Tensor:
+    """Take the arctangent of the parts."""
+    if not x.is_complex():
+        raise Decline("the input is real")
+    real, imaginary = parts_of(x)
+    return torch.atan2(imaginary, real)
 
 
 @COMPLEX_MAGNITUDE.cure_for(aten.abs.default)
 def magnitude_of_parts(x: Tensor, call: Call) -> Tensor:
     """Take the root of the parts' squares, scaled so that neither overflows."""
-    real, imaginary = (widened(part).abs() for part in parts_of(x))
-    larger = torch.maximum(real, imaginary)  # not `hypot`, which torch_npu has no kernel for
-    ratio = torch.minimum(real, imaginary) / larger.masked_fill(larger == 0, 1)
-    magnitude = larger * (ratio * ratio + 1).sqrt()
-    return magnitude.masked_fill((real == math.inf).logical_or(imaginary == math.inf), math.inf).to(call.result.dtype)
+    real, imaginary = parts_of(x)
+    return hypot_scaled(call, x=real, other=imaginary)  # not `torch.hypot`, which torch_npu has no kernel for
 
 
 @COMPLEX_OPERAND.cure_for(aten.sgn.default)

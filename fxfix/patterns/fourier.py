@@ -76,14 +76,20 @@ def _complex_passes(method: _Method, values: Tensor, axes: list[int], normalizat
     return values
 
 
-def own_mirror(spectrum: Tensor, axis: int, length: int) -> Tensor:
+def _own_mirror(spectrum: Tensor, axis: int, length: int) -> Tensor:
     """True at the zero and Nyquist frequencies, where a real signal's spectrum is real and has no mirror image."""
     bins = torch.arange(spectrum.shape[axis], device=spectrum.device)
     return along(bins * 2 % length == 0, axis, spectrum.dim())
 
 
-def _without_imaginary(values: Tensor, where: Tensor) -> Tensor:
-    return values.masked_fill(where.logical_and(torch.arange(2, device=values.device) == 1), 0)
+def copies_in_spectrum(half: Tensor, axis: int, length: int) -> Tensor:
+    """How many frequencies each one of a half spectrum stands for: itself, and any mirror image."""
+    return _own_mirror(half, axis, length).logical_not().to(half.dtype.to_real()) + 1
+
+
+def _real_where_own_mirror(values: Tensor, axis: int, length: int) -> Tensor:
+    is_imaginary = torch.arange(2, device=values.device) == 1
+    return values.masked_fill(_own_mirror(values, axis, length).logical_and(is_imaginary), 0)
 
 
 def _fourier(method: _Method, call: Call, x: Tensor, dim: list[int], normalization: int, **rest: Any) -> Tensor:
@@ -97,14 +103,13 @@ def _fourier(method: _Method, call: Call, x: Tensor, dim: list[int], normalizati
         transform = Transform(length, length // 2 + 1 if rest["onesided"] else length, 2, inverse=False)
         values = method(widened(x).unsqueeze(-1), last, transform, normalization)
         # Rounding noise there, or a negative zero, would flip the phase between pi and minus pi.
-        values = _without_imaginary(values, own_mirror(values, last, length))
+        values = _real_where_own_mirror(values, last, length)
         return from_pairs(_complex_passes(method, values, others, normalization, inverse=False)).to(call.result.dtype)
     length = rest["last_dim_size"]
     values = widened(pairs_of(x)).narrow(last, 0, length // 2 + 1)
     values = _complex_passes(method, values, others, normalization, inverse=True)
-    single = own_mirror(values, last, length)
-    # Every other frequency stands for its mirror image too, which doubles the real part and cancels the imaginary.
-    values = _without_imaginary(values, single) * (single.logical_not().to(values.dtype) + 1)
+    # A mirror image doubles the real part of what a frequency adds, and cancels the imaginary part.
+    values = _real_where_own_mirror(values, last, length) * copies_in_spectrum(values, last, length)
     return method(values, last, Transform(length, length, 1, True), normalization).squeeze(-1).to(call.result.dtype)
 
 
