@@ -31,7 +31,7 @@ ERRORS = {
     "unloadable_vendor_library": f"GE: vendors/customize/libcust_opsproto_rt2.0.so: undefined symbol: {SYMBOL}",
     "unfold_backward_size": "RuntimeError: call aclnnUnfoldGrad failed, error code is 561002",
     "relu6_grad_broadcast": "算子Relu6Grad形状推导失败",
-    "instance_norm_reduce": "[ERROR] OP: INTrainingReduceV2 do tiling failed",
+    "instance_norm": "[ERROR] OP: INTrainingReduceV2 do tiling failed",
     "shadowed_shape_inference": "Call InferShape for node L2Normalize_1 failed",
     "missing_converter": "RuntimeError: Ascend op converter is not implemented of: mylib.gadget.default",
 }
@@ -65,6 +65,7 @@ def test_a_healthy_log_has_nothing_to_explain():
     [
         (lambda x: x.amax(0), "reduction_unconverted", "aten.amax.default"),
         (lambda x: torch.nn.functional.avg_pool3d(x, 2), "avg_pool_unconverted", "aten.avg_pool3d.default"),
+        (lambda x: x.contiguous(memory_format=torch.channels_last), "memory_format", "aten.clone.default"),
         (lambda x: torch.nn.functional.avg_pool2d(x, 1, 64), "avg_pool_stride", None),
     ],
 )
@@ -87,11 +88,12 @@ def test_a_symptom_that_only_the_catalogue_knows():
         LOG.replace("\n", "\r\n").encode("gbk"),
         LOG.replace("\n", "\r").encode(),
         LOG.replace("100", "\x1b[1;31m100\x1b[0m\x1b[K").encode(),
+        LOG.replace(" ", "\xa0").encode(),
         LOG[:5].encode("gbk") + LOG[5:].encode(),
         gzip.compress(LOG[:9].encode(), mtime=0) + gzip.compress(LOG[9:].encode(), mtime=0),
         gzip.compress(LOG.encode("utf-16"), mtime=0),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_every_encoding_gives_the_same_explanation(data):
     assert explained(data) == explained(LOG)

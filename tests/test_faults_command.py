@@ -36,6 +36,10 @@ def test_every_fault_is_listed_and_shown_in_full(faults):
         assert (f'enable=["{fault.name}"]' in shown) >= fault.opt_in
 
 
+def test_a_name_that_only_explain_prints_is_shown_too(faults):
+    assert 'fxfix.backend("inductor")' in faults("frozen_launch")
+
+
 def test_a_target_narrows_the_list(faults):
     def names(target):
         return {fault["name"] for fault in json.loads(faults("--json", "--target", target))["faults"]}

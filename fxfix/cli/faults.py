@@ -18,12 +18,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from fxfix.diagnosis import manual
     from fxfix.diagnosis.entries import named, read_catalogue
-    from fxfix.diagnosis.layout import as_json
+    from fxfix.diagnosis.layout import as_json, paragraphs
+    from fxfix.diagnosis.signs import SIGNS
 
     target = None if arguments.target is None else Target.parse(arguments.target)
     if arguments.markdown and (target or arguments.name):
         raise OptionError("--markdown prints the whole catalogue, so it takes no NAME or --target.")
     entries = read_catalogue(target)
+    signs = [sign for sign in SIGNS if sign.name == arguments.name]
+    if signs and not arguments.json and all(entry.name != arguments.name for entry in entries):
+        print(paragraphs(*map(manual.outside_catalogue, signs)))
+        return 0
     chosen = named(entries, [arguments.name]) if arguments.name else [entry for entry in entries if entry.applies]
     if arguments.json:
         print(as_json({"target": target and str(target), "faults": list(map(dataclasses.asdict, chosen))}))

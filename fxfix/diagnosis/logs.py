@@ -15,6 +15,7 @@ from fxfix.text import decode, wide_encoding
 BLOCK = 1 << 20
 REACH = 2048  # how much of a very long line a pattern sees, on each side of its fixed text
 _COLOUR = re.compile(rb"(?:\x1b|\\x1b|\\u001b|\\033|#033|\^\[)\[[0-9;?]{0,32}[A-Za-z]")
+_WEB_SPACE = "\N{NO-BREAK SPACE}".encode()  # in a log that was copied from a web page
 _NOT_ASCII = bytes(range(128, 256))
 _ARCHIVES = {b"PK\x03\x04": "zip", b"\xfd7zXZ\x00": "xz", b"BZh91AY": "bzip2", b"\x28\xb5\x2f\xfd": "zstd"}
 _TOKEN = re.compile(r"\\(?:x..|u....|\d+|.)|\[\^?\]?(?:\\.|[^\]\\])*\]|\{\d*,?\d*\}|.", re.DOTALL)
@@ -39,7 +40,7 @@ def search(stream: io.BufferedIOBase, patterns: Iterable[str]) -> Iterator[Hit]:
             by_text.setdefault(text, []).append(re.compile(pattern, re.ASCII))
     buffer, start, line_number, newline = b"", 0, 1, b""
     for block in itertools.chain(filter(None, _blocks(stream)), [b""]):
-        buffer = buffer[:start] + _COLOUR.sub(b"", buffer[start:] + block)
+        buffer = buffer[:start] + _COLOUR.sub(b"", buffer[start:] + block).replace(_WEB_SPACE, b" ")
         newline = newline or (b"\r" if b"\r" in buffer and b"\n" not in buffer else b"\n")
         end = max(start, len(buffer) - REACH) if block else len(buffer)
         counted = start

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from fxfix.diagnosis.entries import CureEntry, Entry
 from fxfix.diagnosis.layout import columns, count, labelled, paragraphs
+from fxfix.diagnosis.signs import Sign
 from fxfix.target import Target
 
 PAGE_COMMAND = "fxfix faults --markdown > docs/faults.md"
 _MOST_CURES = 5  # a family of missing converters has dozens
+_NO_CURE = "None: the node is decomposed, leaves the graph, or goes to the CPU."
 
 _INTRODUCTION = f"""\
 # Faults
@@ -28,6 +30,9 @@ None was confirmed on an NPU by this project. This page is generated: `{PAGE_COM
 
 Cures are tried in order. Where none fits, fxfix tries PyTorch's decomposition, then runs the node outside the graph,
 or on the CPU if the `aclnn` route is faulty too. Operators are in the `aten` namespace unless another is named.
+
+Two kinds of fault are not about one operator, and so are not listed below: launch sizes that NPU inductor freezes
+(`frozen_launch`), and custom operators that lose their shapes. See [troubleshooting.md](troubleshooting.md).
 
 ## Operators that no PyTorch graph reaches
 
@@ -70,6 +75,11 @@ def in_full(entry: Entry, target: Target | None) -> str:
     return f"{entry.name}\n{labelled(rows)}"
 
 
+def outside_catalogue(sign: Sign) -> str:
+    """For a name that `fxfix explain` prints, but which is no operator's fault."""
+    return f"{sign.name}\n{labelled([('reason', sign.why), ('cure', sign.cure)])}"
+
+
 def cures_in_brief(entry: Entry) -> str:
     if len(entry.cures) > _MOST_CURES:
         return f"{len(entry.cures)} replacements in plain PyTorch, listed by `fxfix faults {entry.name}`."
@@ -78,9 +88,6 @@ def cures_in_brief(entry: Entry) -> str:
 
 def page(entries: Sequence[Entry]) -> str:
     return paragraphs(_INTRODUCTION, *map(_section, entries))
-
-
-_NO_CURE = "None: the node is decomposed, leaves the graph, or goes to the CPU."
 
 
 def _section(entry: Entry) -> str:

@@ -20,7 +20,7 @@ _OFFLINE_NOTES = (
     "Offline: nothing ran on an NPU. torchair's real converters built each GE graph, and the CPU computed the result, "
     "so the timings say nothing about a chip.",
     f"'{PRESENT}' means that a real converter refused the example. '{MODELLED}' means that only fxfix's own model of "
-    f"the chip showed the fault, which confirms nothing. '{UNSEEN}' means that it lies in CANN or its kernels.",
+    f"the chip showed the fault, which confirms nothing. '{UNSEEN}' means that it shows only on a chip.",
 )
 
 

@@ -17,7 +17,7 @@ class Sign:
 
 
 USE_FXFIX = "Compile with torch.compile(model, backend=fxfix.backend())."
-_FAILURE = r"(?i)fail|error|unsupported|not support|invalid|can ?not|must |should |失败|不支持|错误|报错"
+_FAILURE = r"(?i)fail|error|unsupported|not (support|implement)|invalid|can ?not|must |should |失败|不支持|错误|报错"
 _VENDOR = r"libcust_|/vendors/|op_proto|op_tiling|platform_ascendc|dlopen"
 _ISOLATE = (
     "Run `fxfix doctor` to find the broken operator package, and rebuild it. Until then, fxfix.backend() finds the "
@@ -26,7 +26,7 @@ _ISOLATE = (
 _NO_INFERENCE = "usually because a custom operator's library did not load, so that it has no shape inference"
 _SHADOWED = "an old shape inference shadows the new one"
 _NOT_FROM_PYTORCH = (
-    "No torchair converter emits this operator, so look for a converter of your own or a GE graph built by hand. "
+    "No torchair converter emits this GE operator, so look for a converter of your own or a GE graph built by hand. "
     "`fxfix doctor` shows which package wins each operator type; keep toolkit and operator package at one version."
 )
 _OPERATOR = r"(?:torch\.ops\.)?(?P<operator>\w+(?:(?:\.|::)\w+){0,2})"
@@ -35,6 +35,7 @@ MISSING_CONVERTER = Sign(
     "missing_converter",
     [
         rf"(?<![\w.]){_OPERATOR} ge_converter is (?:not|only|redundant)",
+        rf"(?<![\w.]){_OPERATOR} have some unprocessed parameters",
         rf"Ascend op converter is not implemented of: {_OPERATOR}",
         rf"Failed to auto-generated? converter for {_OPERATOR}",
         rf"Unsupported torch op {_OPERATOR}",
@@ -116,10 +117,11 @@ SIGNS = (
         on_the_line=_FAILURE,
     ),
     Sign(
-        "instance_norm_reduce",
-        [r"INTrainingReduceV2"],
-        f"INTrainingReduceV2 (instance norm) can be tiled on A5 only, and {_SHADOWED}",
-        f"{USE_FXFIX} It computes instance norm from two means. {_NOT_FROM_PYTORCH}",
+        "instance_norm",
+        [r"INTrainingReduceV2", r"_native_batch_norm_legit\.no_stats ge_converter is not"],
+        "before A5, torchair's converter for instance norm raises, and INTrainingReduceV2 cannot be tiled. "
+        f"In that operator, too, {_SHADOWED}",
+        f"{USE_FXFIX} It computes the statistics from two means, and needs no INTrainingReduceV2.",
         on_the_line=_FAILURE,
     ),
     *(

@@ -84,7 +84,7 @@ def _plain(example: Example, route: str) -> tuple[Callable[..., Any], Sequence[r
 def _cured(
     fault: Fault, example: Example, route: str, target: str, is_offline: bool
 ) -> tuple[Callable[..., Any], Sequence[report.Event]]:
-    route = ACLNN if is_offline and route == INDUCTOR else route  # NPU inductor has no offline front end
+    route = ACLNN if is_offline and route == INDUCTOR else route  # its kernels would need triton-ascend
     forced = fault.opt_in or not fault.in_scope(Target(target), {route})
     curing = backend(_COMPILERS[route], target=target, enable=[fault.name] * forced)
     return torch.compile(example.function, backend=curing, dynamic=False, fullgraph=True), curing.report.events
