@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from eager_cures import assert_cures_equal_eager
 from support import run, run_plain
 from torch import nn
 
@@ -12,6 +13,7 @@ import fxfix
 from fxfix.compilers import standin
 from fxfix.evaluation import evaluate
 from fxfix.passes.nodes import calls
+from fxfix.patterns.convolution import CONV_STRIDE
 
 aten = torch.ops.aten
 EXACT = {"rtol": 0, "atol": 0}
@@ -84,14 +86,19 @@ class Rounded(torch.autograd.Function):
         return (grad * 2).round()
 
 
-@pytest.mark.parametrize("seed", range(16))
+def test_the_parts_equal_eager_for_any_arguments():
+    for seed in range(200, 400):
+        assert_cures_equal_eager(CONV_STRIDE, *random_convolution(seed), **EXACT)
+
+
+@pytest.mark.parametrize("seed", range(8))
 def test_any_arguments_equal_eager_in_one_ge_graph(seed):
     convolution, inputs = random_convolution(seed)
     result = run(convolution, inputs, **EXACT)
     assert result.faults and len(result.graphs) == 2
 
 
-@pytest.mark.parametrize("seed", range(100, 130))
+@pytest.mark.parametrize("seed", range(100, 112))
 def test_any_arguments_end_within_the_bounds_of_both_routes(seed):
     assert run(*random_convolution(seed), compiler=checking, **EXACT).faults
 

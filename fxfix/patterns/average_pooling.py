@@ -23,7 +23,7 @@ from fxfix.patterns.fault import (
     Trigger,
 )
 from fxfix.patterns.toolkit import along, aten, is_static, widened
-from fxfix.patterns.windows import Windows, spread_over_windows, window_sums
+from fxfix.patterns.windows import Windows, sliding_windows, spread_over_windows, window_sums
 
 _FORWARD, _BACKWARD = aten.avg_pool2d.default, aten.avg_pool2d_backward.default
 _PROTOTYPE = Documented("CANN ops-nn, pooling/avg_pool_v2/op_graph/avg_pool_v2_proto.h")
@@ -138,13 +138,6 @@ def pool_in_float32(x: Tensor, **rest: Any) -> Any:
     return aten.avg_pool2d(x.float(), **rest).to(x.dtype)
 
 
-def _windows(
-    x: Tensor, kernel_size: list[int], stride: list[int], padding: list[int], ceil_mode: bool
-) -> list[Windows]:
-    axes = range(-1, -len(kernel_size) - 1, -1)
-    return [Windows(axis, x.shape[axis], kernel_size[axis], stride[axis], padding[axis], ceil_mode) for axis in axes]
-
-
 def _averaged(sums: Tensor, windows: list[Windows], count_include_pad: bool, divisor_override: int | None) -> Tensor:
     divisor: Any = divisor_override or 1
     for axis in [] if divisor_override else windows:
@@ -161,7 +154,7 @@ def _averaged(sums: Tensor, windows: list[Windows], count_include_pad: bool, div
 
 def sum_windows(x: Tensor, count_include_pad: bool, divisor_override: int | None, **geometry: Any) -> Tensor:
     """Sum each window, and divide by its true count."""
-    windows, sums = _windows(x, **geometry), widened(x)
+    windows, sums = sliding_windows(x, **geometry), widened(x)
     for axis in windows:
         sums = window_sums(sums, axis)
     return _averaged(sums, windows, count_include_pad, divisor_override).to(x.dtype)
@@ -171,7 +164,7 @@ def spread_windows(
     grad_output: Tensor, x: Tensor, count_include_pad: bool, divisor_override: int | None, **geometry: Any
 ) -> Tensor:
     """Sum each window, and divide by its true count."""
-    windows = _windows(x, **geometry)
+    windows = sliding_windows(x, **geometry)
     shares = _averaged(widened(grad_output), windows, count_include_pad, divisor_override)
     for axis in windows:
         shares = spread_over_windows(shares, axis)

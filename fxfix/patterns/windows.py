@@ -1,15 +1,17 @@
-"""Sums over sliding windows, and their gradients, one axis at a time.
+"""Sums and maxima over sliding windows, and the sums' gradients, one axis at a time.
 
 Sizes stay symbolic: positions are computed as tensors, so no branch depends on the length.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fxfix.patterns.resampling import read_or_zero
-from fxfix.patterns.toolkit import is_static, pad_axis
+from fxfix.patterns.resampling import FEW, read_at, read_or_zero, read_taps
+from fxfix.patterns.toolkit import along, is_static, pad_axis
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,97 @@ class Windows:
         if count_padding:
             return (starts + self.kernel).clamp(max=self.length + self.padding) - starts
         return (starts + self.kernel).clamp(max=self.length) - starts.clamp(min=0)
+
+
+@dataclass(frozen=True)
+class AdaptiveWindows:
+    """`count` windows that cover an axis evenly. Swapping `length` and `count` gives the transpose."""
+
+    axis: int
+    length: int
+    count: int
+
+    @property
+    def are_equal(self) -> bool:
+        return is_static(self.length, self.count) and self.length % self.count == 0
+
+    @property
+    def widest(self) -> int:
+        if is_static(self.length, self.count):
+            return (self.length - math.gcd(self.length, self.count) - 1) // self.count + 2
+        return self.length // self.count + 2
+
+    def bounds(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Each window's first place, and the one after its last."""
+        scaled = torch.arange(self.count, device=device) * self.length
+        starts = torch.div(scaled, self.count, rounding_mode="floor")
+        return starts, torch.div(scaled + (self.length + self.count - 1), self.count, rounding_mode="floor")
+
+
+def adaptive_sums(x: Tensor, windows: AdaptiveWindows) -> Tensor:
+    axis = windows.axis
+    if windows.are_equal:
+        return x.unflatten(axis, (windows.count, windows.widest)).sum(axis)
+    starts, ends = (bound.unsqueeze(1) for bound in windows.bounds(x.device))
+    places = starts + torch.arange(windows.widest, device=x.device)
+    return read_or_zero(x, axis, places.masked_fill(places >= ends, -1)).sum(axis)
+
+
+def adaptive_maxima(x: Tensor, windows: AdaptiveWindows) -> tuple[Tensor, Tensor]:
+    """Each window's maximum, and its place. A narrower window repeats its last element."""
+    axis, (starts, ends) = windows.axis, windows.bounds(x.device)
+    places = torch.minimum(torch.arange(windows.widest, device=x.device).unsqueeze(1) + starts, ends - 1)
+    values, taps = maxima(read_at(x, axis, places), axis - 1)
+    return values, torch.minimum(taps + along(starts, axis, x.dim()), along(ends - 1, axis, x.dim()))
+
+
+def window_maxima(x: Tensor, windows: Windows) -> tuple[Tensor, Tensor]:
+    """Each window's maximum, and its place in the unpadded input."""
+    axis, stride, dilation = windows.axis, windows.stride, windows.dilation
+    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    padded = pad_axis(x, axis, windows.padding, windows.padding + 2 * stride, lowest)
+    starts = windows.starts(x.device)
+    if windows.kernel > FEW * stride:  # gathering would copy each element many times
+        found = _running_maxima(padded, axis, windows.kernel, dilation)
+        values, taps = (tensor.index_select(axis, starts + windows.padding) for tensor in found)
+    else:
+        values, taps = maxima(read_taps(padded, axis, 0, windows.kernel, dilation, windows.count, stride), axis - 1)
+    places = taps.long() * dilation + along(starts, axis, x.dim())
+    if (
+        windows.padding
+    ):  # it wins a tie only where the whole window is lowest, and eager then gives the first real place
+        places = torch.maximum(places, along(starts % dilation, axis, x.dim()))
+    return values, places
+
+
+def maxima(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """`max` as a pool has it: the first of equal values wins, but the last NaN."""
+    values, places = x.max(axis)
+    if x.is_floating_point():
+        numbers = torch.arange(x.shape[axis], device=x.device, dtype=torch.float32)
+        last_nan = torch.where(x != x, along(numbers, axis, x.dim()), numbers.new_full((), -1)).max(axis).values
+        places = torch.where(last_nan < 0, places, last_nan.long())
+    return values, places
+
+
+def sliding_windows(
+    x: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    dilation: Sequence[int] = (1, 1, 1),
+) -> list[Windows]:
+    """From the last axis to the first."""
+    return [
+        Windows(axis, x.shape[axis], kernel_size[axis], stride[axis], padding[axis], ceil_mode, dilation[axis])
+        for axis in range(-1, -len(kernel_size) - 1, -1)
+    ]
+
+
+def adaptive_windows(lengths: Sequence[int], counts: Sequence[int]) -> list[AdaptiveWindows]:
+    """From the last axis to the first."""
+    return [AdaptiveWindows(axis, lengths[axis], counts[axis]) for axis in range(-1, -len(counts) - 1, -1)]
 
 
 def window_sums(x: Tensor, windows: Windows) -> Tensor:
@@ -111,3 +204,17 @@ def _running_sums(x: Tensor, axis: int, width: int, ahead: bool) -> Tensor:
         if bit == "1":
             sums, covered = sums + shifted(x, covered), covered + 1
     return sums
+
+
+def _running_maxima(x: Tensor, axis: int, width: int, dilation: int) -> tuple[Tensor, Tensor]:
+    """At each place, the maximum of `width` taps from there and the tap that holds it, by doubling."""
+    values, taps, covered = x, torch.zeros_like(x, dtype=torch.int32), 1
+    while covered < width:
+        shift = min(covered, width - covered)
+        ahead, length = shift * dilation, values.shape[axis] - shift * dilation
+        early, late = values.narrow(axis, 0, length), values.narrow(axis, ahead, length)
+        is_late = (late > early) | (late != late)
+        values = torch.where(is_late, late, early)
+        taps = torch.where(is_late, taps.narrow(axis, ahead, length) + shift, taps.narrow(axis, 0, length))
+        covered += shift
+    return values, taps
