@@ -88,4 +88,5 @@ def scatter_by_index_put(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Ten
     target, index, src = torch.atleast_1d(x, index, src)
     indices = [along(torch.arange(size, device=x.device), axis, index.dim()) for axis, size in enumerate(index.shape)]
     indices[dim] = index
-    return target.index_put(tuple(indices), src[tuple(map(slice, index.shape))]).view(x.shape)
+    result: Tensor = target.index_put(tuple(indices), src[tuple(map(slice, index.shape))])
+    return result.view(x.shape)

@@ -18,16 +18,17 @@ from torch.fx import GraphModule, Node
 
 from fxfix import report
 from fxfix.compilers.adapter import Job
-from fxfix.compilers.inductor import routes
+from fxfix.compilers.inductor import events, routes
 from fxfix.compilers.inductor.decompositions import decompose_remaining, parts_of
+from fxfix.compilers.inductor.events import FROZEN_LAUNCH
 from fxfix.compilers.inductor.generator import Kind, generator_for
 from fxfix.compilers.inductor.graphs import copy_with_branches
-from fxfix.compilers.inductor.launch import FROZEN_LAUNCH, compile_watched
 from fxfix.compilers.inductor.proof import Unproven
 from fxfix.compilers.inductor.static import PerSignature
-from fxfix.errors import first_line
+from fxfix.compilers.inductor.watcher import Watcher
 from fxfix.passes import nodes
-from fxfix.passes.numel import Numel, annotate_numels
+from fxfix.passes.failures import must_pass_through
+from fxfix.passes.numel import annotate_numels
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.passes.symbols import symbols_in
 from fxfix.passes.tracing import fake_mode_of, results_of
@@ -76,49 +77,41 @@ class InductorCompiler(Compiler):
 
     def compile(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Runner:
         is_whole, self.may_be_whole = self.may_be_whole and gm is self._gm, False
-        try:
-            compiled = self._compile(gm, example_inputs, is_whole)
-        except Exception as error:
-            if not isinstance(error, Unproven) and not symbols_in(list(example_inputs)):
-                raise
-            return self._per_signature(gm, example_inputs, error)
-        if is_whole:
-            self.whole = compiled
-        return compiled
-
-    def _compile(self, gm: GraphModule, example_inputs: Sequence[Any], is_whole: bool = False) -> Compiled:
         with self._compiling(example_inputs):
             gm = copy_with_branches(gm)
             decompose_remaining(gm)
-            if is_whole:
-                return self._generate(gm, example_inputs, self._settings)
-            with TracingContext.report_output_strides():  # to nobody
-                return self._generate(gm, example_inputs, self._set_apart(gm, example_inputs))
-
-    def _generate(self, gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[str, Any]) -> Compiled:
-        if annotate_numels(gm) and FROZEN_LAUNCH not in self._job.options.disable:
-            values = [nodes.value_of(node) for node in gm.graph.nodes]
-            generator = generator_for({tensor.device.type for tensor in nodes.tensors_in(values)})
-            if FROZEN_LAUNCH in self._job.options.enable:
-                raise Unproven(f"{FROZEN_LAUNCH} is in enable=")
-            if generator.kind is not Kind.STOCK:
-                code, events = compile_watched(generator, gm, example_inputs, settings)
-                self._report(events)
-                return Compiled(code)
-        return Compiled(inductor.compile_fx_inner(gm, list(example_inputs), **settings))
-
-    def _per_signature(self, gm: GraphModule, example_inputs: Sequence[Any], error: Exception) -> Runner:
-        report.logger.debug("The graph is not compiled for every size", exc_info=error)
-        with self._compiling(example_inputs):
-            gm = copy_with_branches(gm)
-            runner = PerSignature(gm, self._compile, self._job, self._target)
+            try:
+                if not is_whole:
+                    return self._compile_apart(gm, example_inputs)
+                self.whole = self._generate(gm, example_inputs, self._settings)
+                return self.whole
+            except Exception as error:
+                if must_pass_through(error) or not (isinstance(error, Unproven) or symbols_in(list(example_inputs))):
+                    raise
+                report.logger.debug("The graph is not compiled for every size", exc_info=error)
+                event = events.static_compiles(error, annotate_numels(gm), self._job.options.max_signatures)
+            runner = PerSignature(gm, self._compile_apart, self._job, self._target)
             runner.prepare(example_inputs)
-        self._report([_static_event(error, annotate_numels(gm), self._job.options.max_signatures)])
+        self._report([event])
         return runner
 
-    def _report(self, events: Sequence[Event]) -> None:
+    def _generate(self, gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[str, Any]) -> Compiled:
+        options, tensors = self._job.options, nodes.tensors_in([nodes.value_of(node) for node in gm.graph.nodes])
+        varies = bool(annotate_numels(gm)) and FROZEN_LAUNCH not in options.disable
+        generator = generator_for({tensor.device.type for tensor in tensors})
+        if varies and FROZEN_LAUNCH in options.enable:
+            raise Unproven(f"{FROZEN_LAUNCH} is in enable=")
+        if varies and generator.kind is Kind.UNRECOGNISED:
+            raise Unproven(f"the generator {generator.name} is {generator.kind.value}")
+        if generator.kind in (Kind.STOCK, Kind.UNRECOGNISED):
+            return Compiled(inductor.compile_fx_inner(copy_with_branches(gm), list(example_inputs), **settings))
+        code, found = Watcher(generator, varies).compile(gm, example_inputs, settings)
+        self._report(found)
+        return Compiled(code)
+
+    def _report(self, found: Sequence[Event]) -> None:
         """A search for a guilty node compiles the same kernels again and again."""
-        fresh = [event for event in events if event not in self._reported]
+        fresh = [event for event in found if event not in self._reported]
         self._reported += fresh
         for event in fresh:
             self._job.recorder.record(event)
@@ -137,8 +130,8 @@ class InductorCompiler(Compiler):
             ):
                 yield
 
-    def _set_apart(self, gm: GraphModule, example_inputs: Sequence[Any]) -> dict[str, Any]:
-        """Settings for a graph that AOTAutograd does not know: outputs keep their strides, and inputs their values."""
+    def _compile_apart(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Compiled:
+        """A graph that AOTAutograd does not know: its outputs keep their strides, and its inputs their values."""
         visible = [index for index, result in enumerate(results_of(gm)) if isinstance(result, Node)]
         gm.graph.find_nodes(op="output")[0].meta["user_visible_output_idxs"] = visible
         static = [i for i, given in enumerate(example_inputs) if any(given is known for known in self._static_inputs)]
@@ -146,17 +139,5 @@ class InductorCompiler(Compiler):
         if not settings.get("is_inference"):  # captured forward and backward graphs must pair up one to one
             BoxedBool.disable(settings.get("cudagraphs"))
             settings["cudagraphs"] = BoxedBool(False)
-        return settings
-
-
-def _static_event(error: Exception, varying: Mapping[Node, Numel], bound: int) -> Event:
-    sources = (nodes.source_line(node) for node in varying if node.op != "placeholder")
-    fault, source = None, next(filter(None, sources), None)
-    if isinstance(error, Unproven):
-        fault, source = FROZEN_LAUNCH, error.source or source
-        reason = f"its kernels may hold the first input's sizes: {error}"
-    else:
-        reason = f"code generation for dynamic shapes failed: {first_line(error)}"
-    action = f"static_compiles. One static compile for each input signature, up to max_signatures={bound}."
-    values = {"numel": " | ".join(list(dict.fromkeys(map(str, varying.values())))[:4])} if varying else {}
-    return Event(report.CURED, "inductor graph", reason, action, values, source, fault, "static_compiles")
+        with self._compiling(example_inputs), TracingContext.report_output_strides():
+            return self._generate(gm, example_inputs, settings)

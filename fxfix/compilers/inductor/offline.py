@@ -153,5 +153,5 @@ def _generate_for_cpu(has_runtime_package: bool) -> Bench:
         bench, kernel, configs, inductor_meta
     )
     config.cpu_backend, config.compile_threads, config.trace.enabled = "triton", 1, False
-    GraphLowering.save_output_code = staticmethod(bench.wrappers.append)  # type: ignore[assignment]
+    GraphLowering.save_output_code = staticmethod(bench.wrappers.append)
     return bench

@@ -12,18 +12,17 @@ from typing import Any
 import sympy
 from torch._inductor import config
 from torch._inductor.virtualized import V
+from torch.fx import Node
 from torch.utils._sympy.functions import Identity
-
-from fxfix.errors import Error
 
 # For one fused node: each of its loops' lengths, with the expression in the kernel's axes that stands for that loop.
 Fitting = Sequence[tuple[Any, Any]]
 
 
-class Unproven(Error):
+class Unproven(Exception):
     """A kernel may be right only for the sizes that it was compiled with. The message says why."""
 
-    source: str | None = None
+    origin: Node | None = None
 
 
 def simplified(size: Any) -> sympy.Expr:

@@ -37,7 +37,7 @@ def signature_of(args: Sequence[Any], with_offsets: bool) -> tuple[Hashable, ...
     An offset counts only where it can matter, or windows that slide over one buffer would each need a compile.
     """
     firsts: dict[int, tuple[int, int]] = {}
-    signature: list[Hashable] = []
+    signature: list[Any] = []
     for position, arg in enumerate(args):
         if not isinstance(arg, Tensor):
             signature.append((type(arg), repr(arg)) if isinstance(arg, _NUMBERS) else type(arg))  # NaN != NaN

@@ -13,11 +13,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fxfix import report
 from fxfix.compilers.adapter import Job
+from fxfix.compilers.inductor.events import WHOLE_GRAPH
 from fxfix.compilers.inductor.graphs import copy_with_branches
 from fxfix.compilers.inductor.proof import Unproven
 from fxfix.compilers.inductor.signatures import fakes_like, is_number, reads_offsets, signature_of, specialise
 from fxfix.errors import StrictError, first_line
 from fxfix.passes.assembly import Assembly
+from fxfix.passes.failures import must_pass_through
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.passes.symbols import symbolic_numbers
 from fxfix.patterns.fault import ACLNN
@@ -68,9 +70,9 @@ class PerSignature:
                 return self._give_up(reason, "runs eagerly for further ones. Pad the inputs, or raise max_signatures.")
             try:
                 runner = self._prepared.pop(signature, None) or self._compile(args)
-            except StrictError:
-                raise
             except Exception as error:
+                if must_pass_through(error):
+                    raise
                 report.logger.debug("A static compile failed", exc_info=error)
                 runner = self._give_up(f"a static compile failed: {first_line(error)}", "runs eagerly for that input.")
             self._runners[signature] = runner
@@ -92,7 +94,7 @@ class PerSignature:
         if self._job.options.strict:
             raise StrictError(f"strict=True, but a graph would run eagerly: {reason}.")
         if reason not in self._said:
-            self._job.recorder.record(Event(report.DEGRADED, "inductor graph", reason, action), warn=True)
+            self._job.recorder.record(Event(report.DEGRADED, WHOLE_GRAPH, reason, action), warn=True)
             for event in () if self._said else self._eager.events:
                 self._job.recorder.record(event, warn=event.kind == report.CPU)
             self._said.add(reason)

@@ -1,0 +1,33 @@
+"""Two faults in the faulty generator's reductions over several axes, as in batch norm. Static kernels have them too."""
+
+from typing import Any
+
+from torch._inductor import ir
+from torch._inductor.codegen.simd import constant_repr
+
+
+def tile_reduced_axes_only(kernel: Any) -> bool:
+    """The kernel is written for tiles of the reduced axes alone, yet a kept axis can be chosen. True if one was."""
+    kept = [axis for axis in kernel.tiling_axis if axis.prefix != "r"]
+    if not kept or kernel.numof_reduction_axis() < 2:
+        return False
+    kernel.tiling_axis[:] = [axis for axis in kernel.tiling_axis if axis.prefix == "r"]
+    for axis in kept:
+        axis.is_tiling_axis, axis.tiling_order = False, None
+    for order, axis in enumerate(kernel.tiling_axis):
+        axis.tiling_order = order
+    return True
+
+
+def with_padding_masked(kernel: Any, dtype: Any, reduction: str, value: Any) -> Any:
+    """Each axis is padded to a power of two, and the padding is reduced with the rest. Returns `value` if none is."""
+    axes = [axis for axis in kernel.tiling_axis if axis.prefix == "r"]
+    if len(axes) < 2 or isinstance(value, tuple) or all(_is_power_of_two(axis.length) for axis in axes):
+        return value
+    mask = " & ".join(f"{axis.name}_mask" for axis in axes)
+    neutral = constant_repr(ir.Reduction.default_value(reduction, dtype))
+    return kernel.cse.generate(kernel.compute, f"tl.where({mask}, {value}, {neutral})", dtype=value.dtype)
+
+
+def _is_power_of_two(length: Any) -> bool:
+    return bool(length.is_Integer) and int(length).bit_count() == 1

@@ -1,0 +1,144 @@
+"""Watch torch_npu's generator while it compiles one graph: repair each kernel, or refuse the graph."""
+
+import contextlib
+import functools
+import itertools
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch._inductor import compile_fx as inductor
+from torch._inductor.graph import GraphLowering
+from torch.fx import GraphModule, Node
+
+from fxfix.compilers.adapter import hooked
+from fxfix.compilers.inductor import events
+from fxfix.compilers.inductor.generator import NPU_CODEGEN, Generator, Kind
+from fxfix.compilers.inductor.graphs import copy_with_branches
+from fxfix.compilers.inductor.launch import check_launch, repair_launch, varying_reductions
+from fxfix.compilers.inductor.multi_axis import tile_reduced_axes_only, with_padding_masked
+from fxfix.compilers.inductor.proof import Fitting, Unproven
+from fxfix.passes import nodes
+from fxfix.report import Event
+
+_REPAIRS = "_fxfix_repairs"
+
+
+@dataclass(frozen=True)
+class _Repair:
+    """Stored inside inductor's artefact, so that a cache hit has the same events to report."""
+
+    event: Event
+    node: str | None  # the source line is looked up again: the same graph may come from another file next time
+
+
+class Watcher:
+    """For one compile. With `varies`, the result is right for every size, or `Unproven` is raised."""
+
+    def __init__(self, generator: Generator, varies: bool) -> None:
+        self._generator, self._varies = generator, varies
+        self._fittings: defaultdict[Any, list[Fitting]] = defaultdict(list)
+        self._mends: defaultdict[Any, set[Callable[[Node | None, str], Event]]] = defaultdict(set)
+        self._repairs: list[_Repair] = []
+        self._refusal: Unproven | None = None
+
+    def compile(
+        self, gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[str, Any]
+    ) -> tuple[Any, list[Event]]:
+        """Inductor's output, and what it took."""
+        try:
+            with self._hooks():
+                code = inductor.compile_fx_inner(copy_with_branches(gm), list(example_inputs), **settings)
+        except Exception:
+            if self._refusal:  # inductor may have wrapped it
+                raise self._refusal from None
+            raise
+        by_name = {node.name: node for node in gm.graph.nodes}
+        return code, [
+            replace(one.event, source=nodes.source_line(by_name[one.node])) if one.node in by_name else one.event
+            for one in getattr(code, _REPAIRS, ())
+        ]
+
+    @contextlib.contextmanager
+    def _hooks(self) -> Iterator[None]:
+        hook = functools.partial(hooked, self._generator.kernel_class)
+        with contextlib.ExitStack() as hooks:
+            hooks.enter_context(hooked(inductor, "fx_codegen_and_compile", self._generate))
+            hooks.enter_context(hooked(GraphLowering, "count_bytes", self._count_bytes))
+            hooks.enter_context(hook(self._generator.launch_method, self._launch))
+            tiler = getattr(sys.modules.get(f"{NPU_CODEGEN}.split_tiling"), "SplitTiling", None)
+            if self._generator.kind is Kind.FAULTY and tiler:
+                hooks.enter_context(hooked(tiler, "select_tiling_axis", self._select_tiles))
+                hooks.enter_context(hook("reduction", self._reduce))
+            if self._varies:
+                hooks.enter_context(hook("split_and_set_ranges", self._note_fitting))
+                hooks.enter_context(hook("should_use_persistent_reduction", self._may_be_persistent))
+            yield
+
+    def _generate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Runs on a cache miss only, and before the result is saved."""
+        code = original(*args, **kwargs)
+        if self._refusal:  # torch_npu 2.13 catches an error in one kernel, and tries another way
+            raise self._refusal
+        setattr(code, _REPAIRS, self._repairs)
+        return code
+
+    def _count_bytes(self, original: Callable[..., Any], graph: Any) -> Any:
+        """Statistics, taken when the code is finished."""
+        try:
+            return original(graph)
+        except AssertionError:
+            updates = graph.module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+            if not updates:
+                raise
+        self._repairs.append(_Repair(events.skipped_statistics(updates[0]), updates[0].name))
+        return 0, [], []
+
+    def _note_fitting(self, original: Callable[..., Any], kernel: Any, lengths: Any) -> Any:
+        indices = original(kernel, lengths)
+        self._fittings[kernel].append(list(zip(itertools.chain(*lengths), itertools.chain(*indices), strict=False)))
+        return indices
+
+    def _may_be_persistent(self, original: Callable[..., bool], kernel: Any) -> bool:
+        """A persistent reduction loads one block of fixed size, which torch_npu 2.13 does not even mask."""
+        persistent = original(kernel)
+        if persistent and varying_reductions(kernel):
+            self._mends[kernel].add(events.looped_reduction)
+            return False
+        return persistent
+
+    def _select_tiles(self, original: Callable[..., None], tiler: Any) -> None:
+        original(tiler)
+        if tile_reduced_axes_only(tiler.kernel):
+            self._mends[tiler.kernel].add(events.reduced_axes_tiled)
+
+    def _reduce(self, original: Callable[..., Any], kernel: Any, dtype: Any, given: Any, kind: str, value: Any) -> Any:
+        masked = with_padding_masked(kernel, given, kind, value)
+        if masked is not value:
+            self._mends[kernel].add(events.padding_masked)
+        return original(kernel, dtype, given, kind, masked)
+
+    def _launch(self, original: Callable[..., None], kernel: Any, name: str, args: list[Any], *rest: Any) -> None:
+        """`rest` is the arguments' types and, on torch 2.6, the grid."""
+        first, origin, found = len(args), _origin(kernel), []
+        original(kernel, name, args, *rest)
+        try:
+            if self._varies and self._generator.kind is Kind.MENDED:
+                check_launch(kernel, args[first:])
+            elif self._varies and (replaced := repair_launch(kernel, self._fittings[kernel], first, args, *rest)):
+                found.append(events.symbolic_launch(origin, name, replaced))
+        except Unproven as refusal:
+            refusal.origin, self._refusal = origin, refusal
+            raise
+        found += [describe(origin, name) for describe in sorted(self._mends[kernel], key=lambda f: f.__name__)]
+        self._repairs += [_Repair(event, origin.name if origin else None) for event in found]
+
+
+def _origin(kernel: Any) -> Node | None:
+    """Of the FX nodes that a kernel computes, the last that has a source line."""
+    origins = {origin for node in kernel.features.scheduler_nodes() for origin in node.node.get_origins()}
+    calls = [origin for origin in origins if origin.op == "call_function"]
+    return max(calls, key=lambda origin: ("stack_trace" in origin.meta, origin), default=None)
