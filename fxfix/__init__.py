@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from fxfix import testing
     from fxfix.backend import backend
     from fxfix.checking import check
+    from fxfix.hooks import decompositions, torchair_config
     from fxfix.patterns.fault import Decline, Documented, Example, Fault, ReadInSource, Reported, Scope
-    from fxfix.rewriting import decompositions, rewrite
+    from fxfix.rewriting import rewrite
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,9 +42,16 @@ __all__ = [
     "decompositions",
     "rewrite",
     "testing",
+    "torchair_config",
 ]
 
-_HOMES = {"backend": "backend", "check": "checking", "rewrite": "rewriting", "decompositions": "rewriting"}
+_HOMES = {
+    "backend": "backend",
+    "check": "checking",
+    "rewrite": "rewriting",
+    "decompositions": "hooks",
+    "torchair_config": "hooks",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,7 @@ from fxfix.options import OPTION_NAMES, Options
 from fxfix.passes.nodes import is_on_npu
 from fxfix.passes.protocol import Runner
 from fxfix.patterns.fault import Fault
-from fxfix.pipeline import Pipeline
+from fxfix.pipeline import Pipeline, Survey
 from fxfix.report import Recorder, Report
 from fxfix.target import Target
 
@@ -26,8 +26,8 @@ class Backend:
 
     __name__ = "fxfix"
 
-    def __init__(self, options: Options, note_optional: bool = False) -> None:
-        self._options, self._note_optional = options, note_optional
+    def __init__(self, options: Options, survey: Survey | None = None) -> None:
+        self._options, self._survey = options, survey
         self._recorder = Recorder()
         self._recorder.report.target = str(options.target) if options.target else None
         fake_kernels.install()  # dynamo runs them before any backend is called
@@ -41,7 +41,7 @@ class Backend:
         # Asking torch_npu for the chip opens the device, so this waits until there is a graph to compile.
         target = self._options.target or Target.detect()
         self.report.target = str(target)
-        return Pipeline(self._options, target, self._recorder, self._note_optional)
+        return Pipeline(self._options, target, self._recorder, self._survey)
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Runner:
         """`settings` are the `mode=` and `options=` given to `torch.compile`."""

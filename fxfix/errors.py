@@ -20,6 +20,10 @@ class ShapeMismatch(Error):
     """A custom operator's output is not what its fake kernel promised."""
 
 
+class ModelError(Error):
+    """The model or graph that was given cannot be loaded, or fails before any compiler sees it."""
+
+
 class CureError(Error):
     """A fault's condition or cure is itself broken."""
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._dynamo.convert_frame import compile_lock
@@ -14,7 +14,7 @@ from fxfix.errors import StrictError
 from fxfix.options import Options
 from fxfix.passes import nodes
 from fxfix.passes.blueprint import Blueprint
-from fxfix.passes.cure import REQUESTED, Ladder
+from fxfix.passes.cure import REQUESTED
 from fxfix.passes.failures import must_pass_through
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.passes.uses import mark_saved_outputs
@@ -24,11 +24,13 @@ from fxfix.recovery.supervisor import Supervisor
 from fxfix.report import Event, Recorder, Report
 from fxfix.target import Target
 
+Survey = Callable[[GraphModule, Compiler], None]  # is shown each graph before anything is done to it
+
 
 class Pipeline:
-    def __init__(self, options: Options, target: Target, recorder: Recorder, note_optional: bool = False) -> None:
+    def __init__(self, options: Options, target: Target, recorder: Recorder, survey: Survey | None = None) -> None:
         self.options, self.target, self.recorder = options, target, recorder
-        self._note_optional = note_optional
+        self._survey = survey
         self._numbers = itertools.count(1)
         self._findings = Findings(options)
 
@@ -38,8 +40,8 @@ class Pipeline:
 
     def _compile(self, gm: GraphModule, example_inputs: Sequence[Any], compiler: Compiler, name: str) -> Runner:
         mark_saved_outputs(gm.graph.find_nodes(op="output")[0])
-        if self._note_optional:
-            self.publish(Ladder(gm, compiler, self.target, self.options.selection).optional_cures(), name)
+        if self._survey:
+            self._survey(gm, compiler)
         blueprint = Blueprint(
             gm, example_inputs, compiler, self.target, self.options, functools.partial(self._record, name)
         )

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from fxfix.compilers.adapter import Adapter
     from fxfix.options import Options
+    from fxfix.passes.protocol import Compiler
+    from fxfix.report import Recorder
 
 
 def adapter_for(options: "Options", on_npu: bool) -> "Adapter":
@@ -20,3 +22,18 @@ def adapter_for(options: "Options", on_npu: bool) -> "Adapter":
     from fxfix.compilers import torchair
 
     return torchair.compile_graph
+
+
+def advisor_for(options: "Options", recorder: "Recorder") -> "Compiler":
+    """What is known of a compiler that is not going to be called."""
+    from fxfix.compilers import offline, torchair
+    from fxfix.passes.protocol import Compiler
+    from fxfix.patterns.fault import ACLNN, GE, INDUCTOR
+
+    if options.compiler != "torchair":
+        routes = {"eager": {ACLNN}, "npugraph_ex": {ACLNN}, "inductor": {INDUCTOR, ACLNN}}
+        return Compiler(frozenset(routes.get(str(options.compiler), {GE, ACLNN})))
+    config = torchair.config_for("torchair", options)
+    if offline.is_offline():
+        recorder.note("Nothing ran on an NPU: torchair's real converters were asked about each node.")
+    return torchair.advisor(config)

@@ -35,7 +35,12 @@ class Converted:
 
 
 def documented_limits(graph: Converted) -> None:
-    for op in graph.ge:
+    if broken := broken_limit(graph.ge):
+        raise RuntimeError(f"{broken}\nBuild graph failed, op type: {broken.split()[0]}")
+
+
+def broken_limit(ops: Sequence[GeOp]) -> str | None:
+    for op in ops:
         if op.type not in _BOUNDS:
             continue
         (longest, largest), stride = _BOUNDS[op.type], max(op.attrs["strides"])
@@ -47,7 +52,8 @@ def documented_limits(graph: Converted) -> None:
             why = "dilation or padding is above 255"
         else:
             continue
-        raise RuntimeError(f"{op.type} {why}\nBuild graph failed, op type: {op.type}")
+        return f"{op.type} {why}"
+    return None
 
 
 def _avg_pool2d(x: Any, kernel: Any, stride: Any = (), padding: Any = 0, ceil: bool = False, *rest: Any) -> Any:

@@ -109,14 +109,22 @@ def copy_config(config: Any) -> Any:
     return copy.deepcopy(config, {id(option.value): option.value for option in passes if hasattr(option, "value")})
 
 
+def config_for(name: str, options: Options) -> Any:
+    """A copy of the user's config, or a new one."""
+    package = load(name, options)
+    return package.CompilerConfig() if options.compiler_config is None else copy_config(options.compiler_config)
+
+
+def advisor(config: Any) -> Compiler:
+    """A compiler that only answers questions."""
+    return GeCompiler(Trials(copy_config(config))) if config.mode.value == _GE_MODE else Compiler(frozenset({ACLNN}))
+
+
 def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], job: Job) -> Runner:
     name = "npugraph_ex" if job.options.compiler == "npugraph_ex" else "torchair"
-    package = load(name, job.options)
+    package, config = load(name, job.options), config_for(name, job.options)
     if name == "torchair" and offline.is_offline():
         job.recorder.note(offline.NOTE)
-    config = (
-        package.CompilerConfig() if job.options.compiler_config is None else copy_config(job.options.compiler_config)
-    )
     if name == "npugraph_ex":
         config.mode = "npugraph_ex"
     elif "mode" in job.settings:

@@ -23,7 +23,7 @@ _ASSERTIONS = ("aten._assert_", "aten._functional_assert_", "aten.sym_constrain_
 ORIGIN = "fxfix_origin"  # in a node's meta: the name of the traced node that it is, or is a part of
 _PLACE = "fxfix_place"
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+).*\n?(?P<code>(?![ \t]*File ").*)')
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 
 
 class Place(enum.Enum):
@@ -52,7 +52,7 @@ def calls(graph: Graph) -> list[Node]:
 
 
 def copy_graph(gm: GraphModule) -> GraphModule:
-    """A graph to edit, with the same node names. Constants and fake values are shared."""
+    """A graph to edit, branches and all, with the same node names. Constants and fake values are shared."""
     graph = Graph()
     copies: dict[Node, Node] = {}
     for node in gm.graph.nodes:
@@ -60,6 +60,9 @@ def copy_graph(gm: GraphModule) -> GraphModule:
     graph.set_codegen(gm.graph._codegen)
     copy = GraphModule(gm, graph)
     copy.meta.update(gm.meta)
+    for name, branch in list(copy.named_children()):
+        if isinstance(branch, GraphModule):
+            setattr(copy, name, copy_graph(branch))
     return copy
 
 
@@ -198,7 +201,7 @@ def written_nodes(node: Node) -> list[Node]:
 def source_line(node: Node) -> str | None:
     """`file:line: code` of the innermost frame that is not PyTorch's own."""
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
-    own = [frame for frame in frames if not frame["file"].startswith(_LIBRARIES)] or frames
+    own = [frame for frame in frames if not frame["file"].startswith(LIBRARIES)] or frames
     if not own:
         return None
     return f"{own[-1]['file']}:{own[-1]['line']}: {own[-1]['code'].strip()}".removesuffix(": ")

@@ -77,7 +77,7 @@ class Oracle:
             elif not isinstance(got, Tensor) or (got.shape, got.dtype) != (want.shape, want.dtype):
                 raise Divergence(f"compiled, {name} is {describe(got)}, and in eager {describe(want)}")
             elif not self._is_rounding(index, got, want):
-                gap = (_wide(got) - _wide(want)).abs().nan_to_num(math.inf, math.inf).masked_fill(got == want, 0).max()
+                gap = largest_gap(got, want)
                 raise Divergence(f"compiled, {name} differs from eager by up to {gap:.3g}, more than rounding explains")
 
     def _is_rounding(self, index: int, got: Tensor, want: Tensor) -> bool:
@@ -108,6 +108,12 @@ class Oracle:
 
     def _results(self, outputs: Any, args: Sequence[Any]) -> list[Any]:
         return [*tree_leaves(list(outputs)), *(args[index] for index in self._written)]
+
+
+def largest_gap(got: Tensor, want: Tensor) -> float:
+    """The largest absolute difference. A NaN or an infinity on one side only makes it infinite."""
+    gaps = (_wide(got) - _wide(want)).abs().nan_to_num(math.inf, math.inf)
+    return gaps.masked_fill((got == want) | (got.isnan() & want.isnan()), 0).max().item() if gaps.numel() else 0.0
 
 
 def _wide(tensor: Tensor) -> Tensor:

@@ -1,0 +1,49 @@
+"""`fxfix.rewrite`: the cures, for a graph that was traced by something other than `torch.compile`."""
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from fxfix.compilers import advisor_for
+from fxfix.errors import ModelError
+from fxfix.options import Options
+from fxfix.passes import nodes
+from fxfix.passes.assembly import Assembly
+from fxfix.passes.foreign import expand_composites, with_one_fake_mode
+from fxfix.pipeline import Pipeline
+from fxfix.report import Recorder, Report
+from fxfix.target import Target
+
+
+def rewrite(
+    gm: GraphModule | ExportedProgram, target: str | Target | None = None, **options: Any
+) -> tuple[GraphModule, Report]:
+    """A cured copy of a graph from `make_fx` or `torch.export`, and its report. The graph is not cut or compiled.
+
+    `options` are those of `fxfix.backend`. With no `compiler=`, the faults of the `ge` and `aclnn` routes both apply.
+    """
+    parsed = Options.parse({"target": target, **options})
+    module: Any = gm.module() if isinstance(gm, ExportedProgram) else gm
+    if not isinstance(module, GraphModule):
+        advice = " Trace it with torch.export.export first." * isinstance(module, torch.nn.Module)
+        raise ModelError(f"rewrite takes a GraphModule or an ExportedProgram, not {type(gm).__name__}.{advice}")
+    target, recorder = parsed.target or Target.detect(), Recorder()
+    recorder.report.target = str(target)
+    compiler = advisor_for(parsed, recorder)
+
+    def assembled(graph: GraphModule) -> Assembly:
+        assembly = Assembly(graph, compiler, target, parsed)
+        assembly.cure()
+        if compiler.refuses_operators:
+            assembly.ask_compiler()
+        return assembly
+
+    copy = with_one_fake_mode(module)
+    expand_composites(copy, lambda parts: bool(assembled(nodes.copy_graph(parts)).events))
+    assembly = assembled(copy)
+    Pipeline(parsed, target, recorder).publish(assembly.events)
+    if any(nodes.place_of(node) is nodes.Place.OUTSIDE for node in nodes.calls(copy.graph)):
+        recorder.note("rewrite does not cut the graph: the nodes marked as outside are still in it.")
+    return assembly.finish_whole(), recorder.report
