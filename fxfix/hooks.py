@@ -49,6 +49,8 @@ class _Hook:
 
     def drop_assertions(self, gm: GraphModule) -> None:
         for node in filter(nodes.is_assertion, nodes.calls(gm.graph)):
+            if node.users:  # it passes a token on
+                continue
             if "_assert_async" in str(node.target):
                 action = "it is dropped; fxfix.backend() would keep it."
                 self._recorder.record(event_for(node, report.DEGRADED, "GE cannot run an assertion", action), True)
@@ -94,4 +96,4 @@ def decompositions(**options: Any) -> dict[Any, Callable[..., Any]]:
     names = (name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
     found = (operator.attrgetter(name if name.count(".") > 1 else f"{name}.default")(torch.ops) for name in names)
     plain = (op for op in found if not (op.is_view or op._schema.is_mutable or is_composite(op)))
-    return {op: functools.partial(replacement, op) for op in plain if "Tensor" in str(op._schema.returns)}
+    return {op: functools.partial(replacement, op) for op in plain if "Tensor" in str(op._schema).partition("->")[2]}

@@ -15,6 +15,7 @@ from fxfix.target import Target
 
 COMPILERS = ("auto", "torchair", "npugraph_ex", "inductor", "eager")
 AVG_POOL3D_CONVERTER = "avg_pool3d_converter"
+FROZEN_LAUNCH = "frozen_launch"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Options:
 
     @functools.cached_property
     def selection(self) -> Selection:
-        return Selection(self.faults, self.enable, self.disable, switches=[AVG_POOL3D_CONVERTER])
+        return Selection(self.faults, self.enable, self.disable, switches=[AVG_POOL3D_CONVERTER, FROZEN_LAUNCH])
 
 
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))

@@ -14,11 +14,12 @@ from fxfix.errors import StrictError
 from fxfix.options import Options
 from fxfix.passes import nodes
 from fxfix.passes.blueprint import Blueprint
+from fxfix.passes.conjugates import fold_conjugated_numbers, with_resolved_inputs
 from fxfix.passes.cure import REQUESTED
 from fxfix.passes.failures import must_pass_through
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.passes.uses import mark_saved_outputs
-from fxfix.patterns.fault import operator_name
+from fxfix.patterns.fault import GE, operator_name
 from fxfix.recovery.findings import Findings
 from fxfix.recovery.supervisor import Supervisor
 from fxfix.report import Event, Recorder, Report
@@ -36,7 +37,11 @@ class Pipeline:
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], compiler: Compiler) -> Runner:
         with compile_lock:  # dynamo holds it already, unless this is a backward graph that is compiled late
-            return self._compile(gm, example_inputs, compiler, f"graph {next(self._numbers)}")
+            compile_graph = functools.partial(self._compile, gm, compiler=compiler, name=f"graph {next(self._numbers)}")
+            if GE not in compiler.routes:
+                return compile_graph(example_inputs)
+            fold_conjugated_numbers(gm)
+            return with_resolved_inputs(gm, example_inputs, compile_graph)
 
     def _compile(self, gm: GraphModule, example_inputs: Sequence[Any], compiler: Compiler, name: str) -> Runner:
         mark_saved_outputs(gm.graph.find_nodes(op="output")[0])

@@ -52,8 +52,9 @@ def run(
     result = Run(backend.report)
 
     def counting(gm, example_inputs):
-        result.dynamo_graphs += 1
-        return backend(gm, example_inputs)
+        compiled = backend(gm, example_inputs)
+        result.dynamo_graphs += 1  # afterwards: dynamo restarts once, from inside the backend, to settle floats
+        return compiled
 
     torch._dynamo.reset()
     compiled = torch.compile(function, backend=counting, dynamic=dynamic, fullgraph=True)

@@ -46,7 +46,7 @@ def recording(graphs):
         (dict(disable="window_sum"), "Did you mean 'window_sums'"),
         (dict(enable="window_sums", disable="window_sums"), "in both"),
         (dict(fallback=["aten.sigmod"]), "Did you mean 'aten.sigmoid'"),
-        (dict(fallback=["aten.sum.dim"]), "Did you mean 'aten.sum.dim_"),
+        (dict(fallback=["aten.sum.dim"]), "Choose from: .*aten.sum.dim_IntList"),
         (dict(fallback=[torch.sigmoid]), "takes operators"),
         (dict(faults=["avg_pool_stride"]), "use enable="),
         (dict(strickt=True), "Did you mean 'strict'"),

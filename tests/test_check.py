@@ -57,7 +57,12 @@ def checked(model, *args, dynamic=False, backward=False, **options):
 
 def test_the_command_lists_every_refusal_with_its_line(file, capsys):
     page = file.with_suffix(".html")
-    assert cli.main(["check", f"{file}:build", "--target", "910b2", "--dynamic", "--backward", "--json", "--html", str(page)]) == 0
+    assert (
+        cli.main(
+            ["check", f"{file}:build", "--target", "910b2", "--dynamic", "--backward", "--json", "--html", str(page)]
+        )
+        == 0
+    )
     output = capsys.readouterr()
     report = json.loads(output.out)
     refused = {refusal["operator"]: refusal["source"] for refusal in report["refused"]}

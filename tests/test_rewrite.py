@@ -1,5 +1,7 @@
 """`fxfix.rewrite`, and the hooks for `cache_compile` and `dynamo_export`."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -102,7 +104,9 @@ def test_cache_compile_gets_the_cures(torchair, request, tmp_path, monkeypatch, 
 
     monkeypatch.setattr(graph, "optimize_graph_without_runtime", stop)
     with torch.no_grad(), pytest.raises(Converted):
-        torchair.inference.cache_compile(Net().forward, cache_dir=tmp_path, dynamic=dynamic, **line)(torch.randn(2, 2, 250))
+        torchair.inference.cache_compile(Net().forward, cache_dir=tmp_path, dynamic=dynamic, **line)(
+            torch.randn(2, 2, 250)
+        )
     assert "Conv2D" in converted[0] and "AvgPoolV2" not in converted[0]
 
 
@@ -117,7 +121,9 @@ def test_the_table_gives_eagers_numbers(torchair):
 
 def test_dynamo_export_gets_the_cures(torchair, config, tmp_path, monkeypatch):
     exported = []
-    monkeypatch.setattr(torchair.core._torchair, "export", lambda *args: exported.append(args), raising=False)
+    monkeypatch.setattr(
+        sys.modules["torchair.core._torchair"], "export", lambda *args: exported.append(args), raising=False
+    )
     torchair.dynamo_export(torch.randn(2, 2, 250), model=Net(), export_path=str(tmp_path), config=config)
     assert b"Conv2D" in exported[0][0] and b"AvgPoolV2" not in exported[0][0]
 

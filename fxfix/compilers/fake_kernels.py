@@ -1,10 +1,12 @@
-"""Fake kernels that are too slow, or missing. They run before any backend does, so they stay installed."""
+"""Fake kernels that are too slow, missing or broken. They run before any backend, so they stay installed."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch._decomp
+import torch._refs
 import torch._subclasses.fake_impls
 from torch import Tensor
 from torch._prims_common import canonicalize_dim
@@ -22,6 +24,23 @@ def _unfold_backward(grad_in: Tensor, input_sizes: Sequence[int], dim: int, size
 def _on_fake_tensors(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Tensor:
     with mode:
         return _unfold_backward(*args, **kwargs)
+
+
+def _istft(*args: Any, **kwargs: Any) -> Any:
+    """PyTorch's tracing kernel raises on an odd `n_fft`, which eager mode takes. Other calls go to it unchanged."""
+    reference: Any = torch._refs.istft
+    call = inspect.signature(reference).bind(*args, **kwargs)
+    call.apply_defaults()
+    half, n_fft, window, onesided = (call.arguments[name] for name in ("input", "n_fft", "window", "onesided"))
+    is_real = not call.arguments["return_complex"] and (window is None or not window.is_complex())
+    if n_fft % 2 == 0 or not is_real or not half.is_complex() or half.dim() < 2:
+        return reference(*args, **kwargs)
+    is_whole = half.shape[-2] == n_fft and not onesided
+    if not is_whole and (half.shape[-2] != n_fft // 2 + 1 or onesided is False):
+        return reference(*args, **kwargs)  # which names the mistake
+    half = half.narrow(-2, 0, n_fft // 2 + 1)
+    whole = torch.cat([half, half.narrow(-2, 1, n_fft // 2).flip(-2).conj_physical()], -2)
+    return reference(**call.arguments | {"input": whole, "onesided": False, "return_complex": True}).real.clone()
 
 
 def _stft_backward(grad_output: Tensor, x: Tensor, *settings: Any) -> Tensor:
@@ -63,3 +82,7 @@ def install() -> None:
     for name, kernel in _NPU_DERIVATIVES.items():
         if _lacks_fake_kernel(f"npu::{name}"):
             _npu_library.impl(name, kernel, "Meta")
+    istft, key = torch.ops.aten.istft.default, torch._C.DispatchKey.CompositeImplicitAutograd
+    if istft.py_kernels.get(key) is torch._refs.istft:
+        del istft.py_kernels[key]
+        istft.py_impl(key)(_istft)

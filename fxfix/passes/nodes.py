@@ -151,12 +151,12 @@ def is_marker(node: Node) -> bool:
 def has_effect(node: Node) -> bool:
     """Is the node called for what it does elsewhere? So is a custom operator that neither returns nor writes."""
     if operator_name(node.target) == "higher_order.with_effects":
-        return not operator_name(real_operator(node)).startswith(_ASSERTIONS)
+        return not is_assertion(node)
     return is_custom(node.target) and not (node.target._schema.returns or written_nodes(node) or is_marker(node))  # type: ignore[union-attr]
 
 
 def is_assertion(node: Node) -> bool:
-    return operator_name(node.target).startswith(_ASSERTIONS)
+    return operator_name(real_operator(node)).startswith(_ASSERTIONS)
 
 
 def is_size_arithmetic(node: Node) -> bool:

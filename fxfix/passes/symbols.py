@@ -1,5 +1,6 @@
 """Compute symbolic sizes from the graph's inputs, so that reading a size never waits for a tensor."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -73,6 +74,14 @@ def _hold_symbols(node: Node, holders: dict[sympy.Symbol, Node], before: Node) -
             set_place(holders[symbol], Place.HOST)
 
 
+class _OnProxies(PythonReferenceAnalysis):
+    """PyTorch's lacks the truncation that `interpolate(scale_factor=...)` puts into a size."""
+
+    @staticmethod
+    def trunc_to_int(x: Any, dtype: torch.dtype) -> Any:
+        return x.tracer.create_proxy("call_function", math.trunc, (x,), {})
+
+
 def _compute(expression: sympy.Expr, holders: dict[sympy.Symbol, Node], node: Node) -> Node:
     if expression in holders:
         return holders[expression]
@@ -83,7 +92,7 @@ def _compute(expression: sympy.Expr, holders: dict[sympy.Symbol, Node], node: No
         else:
             tracer = GraphAppendingTracer(graph)
             proxies = {symbol: Proxy(holders[symbol], tracer) for symbol in expression.free_symbols}
-            result = sympy_interp(PythonReferenceAnalysis, proxies, expression).node
+            result = sympy_interp(_OnProxies, proxies, expression).node
     step = first.next
     while step is not node:
         set_place(step, Place.HOST)
