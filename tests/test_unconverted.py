@@ -4,6 +4,8 @@ import pytest
 import torch
 from support import run, run_plain
 
+import fxfix
+
 both_ways = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 
 
@@ -162,6 +164,7 @@ def test_special_functions_hold_their_relative_accuracy():
     run(lambda x: [f(x) for f in relative], [x], rtol=1e-5, atol=1e-37)
     run(lambda x: [f(x) for f in with_zeros], [x])
     run(lambda x: (x.lgamma(), x.digamma()), [(torch.rand(99) * 20 + 0.01).requires_grad_()])
+    run(lambda x: [x.polygamma(n) for n in (2, 5)], [x[:2000]], rtol=1e-5, atol=1e-5)
 
 
 def test_double_precision_is_not_given_a_float32_polynomial():
@@ -232,6 +235,7 @@ def test_counting():
             (x.histc(4, -1, 1), x.histc(5), x[:1].histc(3), *x.histogram(edges, weight=x.abs(), density=True)),
             (x.view(5, 8).relu().nonzero_static(size=30), x.relu().nonzero_static(size=3)),
             x[:4].repeat_interleave(repeats, output_size=5),
+            (*x.histogram(4), torch.bucketize(x, edges, right=True)),
         )
 
     x = torch.cat([torch.randn(37), torch.tensor([-1, 0.5, 1])])
@@ -258,3 +262,43 @@ def test_a_wasteful_replacement_leaves_the_graph_instead():
     result = run(function, [leaf(5, 3), torch.randn(200, 200)], whole=False)
     assert result.outside == ["aten._cdist_forward.default"]
     assert "temporary of 8000000 elements" in str(result.report)
+
+
+@pytest.mark.parametrize("side", [0, 1, 3])
+def test_small_matrices_are_eliminated_in_the_graph(side):
+    linalg = torch.linalg
+
+    def function(A, B, positive):
+        LU, pivots, _ = linalg.lu_factor_ex(A)
+        L, failed = linalg.cholesky_ex(positive)
+        return (
+            (*linalg.inv_ex(A), A.det(), *A.slogdet(), *linalg.solve_ex(A, B), *linalg.lu(B), LU, pivots, L, failed),
+            (linalg.lu_solve(LU, pivots, B.mT, left=False), linalg.solve_triangular(L.mT, B, upper=True)),
+            B.cholesky_solve(L),
+        )
+
+    # Well conditioned, but only after its rows are swapped.
+    A = (torch.eye(side) * 4).roll(1, 0) + torch.rand(2, side, side)
+    run(function, [A, torch.randn(side, 4), A @ A.mT])
+
+
+def test_a_matrix_that_cannot_be_factored_is_still_reported():
+    def function(A):
+        return torch.linalg.inv_ex(A).info, torch.linalg.cholesky_ex(A).info, A.det(), *A.slogdet()
+
+    singular = torch.tensor([[1.0, 2], [2, 4]])
+    run(function, [torch.stack([singular, torch.zeros(2, 2), torch.eye(2), -torch.eye(2)])])
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        torch.compile(torch.linalg.inv, backend=fxfix.backend("torchair", target="A2"))(singular)
+
+
+def test_a_large_matrix_leaves_the_graph():
+    result = run(lambda A: A.det() * 2, [torch.eye(9) + torch.rand(9, 9) / 9], whole=False)
+    assert result.outside == ["aten._linalg_det.default"]
+
+
+def test_embedding_with_a_largest_norm():
+    def function(index, weight):
+        return torch.nn.functional.embedding(index, weight, max_norm=1.5)
+
+    run(function, [torch.tensor([[1, 4, 1], [0, 2, 2]]), torch.randn(6, 3)])

@@ -40,7 +40,8 @@ def decompose(node: Node, keep_alias: bool) -> GraphModule:
         raise Decline("random operators are never decomposed")
 
     def decomposed(args: Any, kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
+        # FX's lists are immutable, and some decompositions write to theirs.
+        result = function(*(list(arg) if isinstance(arg, list) else arg for arg in args), **kwargs)
         if result is NotImplemented:
             raise Decline("PyTorch's does not cover these arguments")
         return result

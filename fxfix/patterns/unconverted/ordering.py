@@ -96,3 +96,13 @@ def search_for_a_tensor(sorted_sequence: Tensor, x: float, **rest: object) -> Te
     value = sorted_sequence.new_full((1,), x, dtype=torch.result_type(sorted_sequence, x))
     found: Tensor = aten.searchsorted.Tensor(sorted_sequence.to(value.dtype), value, **rest)
     return found[0]
+
+
+@ORDERING.cure_for(aten.bucketize.Tensor, aten.bucketize.Scalar, needs=[aten.searchsorted.Tensor])
+def bucketize_by_search(x: Tensor | float, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor:
+    """Use `searchsorted`."""
+    if not isinstance(x, Tensor):
+        return search_for_a_tensor(boundaries, x, out_int32=out_int32, right=right)
+    dtype = torch.result_type(x, boundaries)
+    found = torch.searchsorted(boundaries.to(dtype), x.flatten().to(dtype), out_int32=out_int32, right=right)
+    return found.reshape(x.shape)

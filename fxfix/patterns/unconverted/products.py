@@ -1,4 +1,4 @@
-"""Matrix products and pairwise distances. Factorisations and solvers leave the graph."""
+"""Matrix products and pairwise distances."""
 
 import math
 import string

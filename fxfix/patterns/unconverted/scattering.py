@@ -85,15 +85,18 @@ def _counted(x: Tensor, bin_of: Tensor, inside: Tensor, bins: int, weight: Tenso
     return weight.new_zeros(bins + 1).index_add(0, slots, weight)[1:].to(x.dtype)
 
 
+def _span(values: Tensor, given: list[float] | None, margin: float) -> tuple[Tensor, Tensor]:
+    """The outer edges: as given, or those of the data. If they meet, they are moved apart."""
+    low, high = (values.new_full((), edge) for edge in given) if given else values.aminmax()
+    apart = (low == high).to(low.dtype) * margin
+    return low - apart, high + apart
+
+
 @SCATTERING.cure_for(aten.histc.default)
 def histc_by_adding(x: Tensor, bins: int, min: float, max: float) -> Tensor:
     """Work out each element's bin, and add one there."""
     values = x.flatten() if x.dtype == torch.float64 else x.flatten().float()
-    if min != max or x.numel() == 0:
-        low, high = values.new_full((), min), values.new_full((), max)
-    else:
-        low, high = values.aminmax()
-        low, high = low - (low == high).to(low.dtype), high + (low == high).to(low.dtype)
+    low, high = _span(values, None if min == max and x.numel() else [min, max], margin=1)
     return _counted(x, (values - low) * bins / (high - low), (values >= low) & (values <= high), bins)
 
 
@@ -106,3 +109,13 @@ def histogram_by_search(x: Tensor, bins: Tensor, weight: Tensor | None, density:
     bin_of = torch.searchsorted(bins, values, right=True) - 1
     counts = _counted(x, bin_of, (values >= bins[0]) & (values <= bins[-1]), bins.shape[0] - 1, weight)
     return counts / counts.sum() / bins.diff() if density else counts, bins
+
+
+@SCATTERING.cure_for(aten.histogram.bin_ct)
+def histogram_by_edges(
+    x: Tensor, bins: int, range: list[float] | None, weight: Tensor | None, density: bool
+) -> tuple[Tensor, Tensor]:
+    """Space the edges evenly, and search them for each element's bin."""
+    low, high = _span(x, range or (None if x.numel() else [0, 1]), margin=0.5)
+    edges = low.lerp(high, torch.arange(bins + 1, dtype=x.dtype, device=x.device) / bins)
+    return histogram_by_search(x, edges, weight, density)

@@ -6,11 +6,11 @@ function, so the result is good to float32 and no further.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from numpy.polynomial import Chebyshev, Polynomial
 from torch import Tensor, special
 
 from fxfix.patterns.fault import Call, Decline, Example
@@ -23,14 +23,20 @@ SPECIAL = unconverted(
     Example(lambda x: x.erfc(), lambda: [torch.randn(3, 4, requires_grad=True)]),
 )
 Unary = Callable[[Tensor], Tensor]
+_HIGHEST_ORDER = 6
 
 
 def _coefficients(function: Unary, middle: float, degree: int) -> Tensor:
     def on_interval(t: Any) -> Any:
         return function(middle * (1 + torch.tensor(t)) / (1 - torch.tensor(t))).numpy()
 
-    series = np.polynomial.Chebyshev.interpolate(on_interval, degree)
-    return torch.tensor(series.convert(kind=np.polynomial.Polynomial).coef).float()
+    series = Chebyshev.interpolate(on_interval, degree)
+    return torch.tensor(series.convert(kind=Polynomial).coef).float()
+
+
+def _horner(coefficients: Sequence[Any], t: Tensor) -> Tensor:
+    total: Tensor = functools.reduce(lambda total, coefficient: total * t + coefficient, reversed(coefficients))
+    return total
 
 
 def _fitted(function: Unary, middle: float, degree: int) -> Unary:
@@ -38,7 +44,7 @@ def _fitted(function: Unary, middle: float, degree: int) -> Unary:
 
     def polynomial(x: Tensor) -> Tensor:
         t, coefficients = 1 - 2 * middle / (x + middle), table(x.device, _coefficients, function, middle, degree)
-        return functools.reduce(lambda total, coefficient: total * t + coefficient, reversed(coefficients.unbind()))
+        return _horner(coefficients.unbind(), t)
 
     return polynomial
 
@@ -52,7 +58,6 @@ _i0e_rest = _fitted(lambda x: special.i0e(x) * (x + 0.5).sqrt(), 4.0, 18)
 _i1e_rest = _fitted(lambda x: special.i1e(x) * (x + 1) ** 1.5 / x, 4.0, 18)
 _lgamma_rest = _fitted(lambda x: (x + 1).lgamma() - _stirling(x + 1), 1.0, 7)
 _digamma_rest = _fitted(lambda x: (x + 1).digamma() - (x + 1).log(), 1.0, 7)
-_trigamma_rest = _fitted(lambda x: special.zeta(2, x + 1) * (x + 1), 1.0, 8)
 
 
 def _in_float32(function: Unary) -> Callable[[Tensor, Call], Tensor]:
@@ -98,30 +103,46 @@ def i1_by_polynomial(x: Tensor) -> Tensor:
     return x.abs().exp() * i1e_by_polynomial(x)
 
 
-def _half_turns(x: Tensor) -> Tensor:
-    """Pi times x, less a multiple of pi. Reducing first keeps it exact near the poles."""
-    return (x - x.round()) * math.pi
+def _sin_pi(x: Tensor) -> Tensor:
+    """Up to its sign. Reducing before multiplying by pi keeps the zeros exact."""
+    return ((x - x.round()) * math.pi).sin()
+
+
+def _cot_pi(x: Tensor) -> Tensor:
+    return _sin_pi(0.5 - (x - x.round()).abs()) / _sin_pi(x)
 
 
 def lgamma_by_polynomial(x: Tensor) -> Tensor:
     """Stirling's formula and a fitted polynomial for the rest, shifted below one and reflected below zero."""
     from_one = torch.where(x < 1, x.abs() + 1, x)
     value = _stirling(from_one) + _lgamma_rest(from_one - 1)
-    reflected = -(_half_turns(x).sin().abs() / math.pi).log() - value
+    reflected = -(_sin_pi(x).abs() / math.pi).log() - value
     value = torch.where(x < 0, reflected, torch.where(x < 1, value - x.log(), value))
     return value.masked_fill(x.isinf(), math.inf).masked_fill((x == 1) | (x == 2), 0)
 
 
 def digamma_by_polynomial(x: Tensor) -> Tensor:
     """A logarithm and a fitted polynomial at |x| + 1, shifted or reflected back."""
-    value, angle = x.abs().log1p() + _digamma_rest(x.abs()), _half_turns(x)
-    reflected = (value - math.pi / angle.tan()).masked_fill(angle == 0, math.nan)
+    value = x.abs().log1p() + _digamma_rest(x.abs())
+    reflected = (value - math.pi * _cot_pi(x)).masked_fill(x == x.round(), math.nan)
     return torch.where(x < 0, reflected, value - x.reciprocal())
 
 
-def _trigamma(x: Tensor) -> Tensor:
-    value = _trigamma_rest(x.abs()) / (x.abs() + 1)
-    return torch.where(x < 0, (math.pi / _half_turns(x).sin()) ** 2 - value, value + x.reciprocal() ** 2)
+@functools.cache
+def _polygamma(n: int) -> Unary:
+    rest = _fitted(lambda x: special.zeta(n + 1, x + 1) * (x + 1) ** n, n, 12)
+    derivative = Polynomial([0, 1])  # of the cotangent, as a polynomial in the cotangent
+    for _ in range(n):
+        derivative = Polynomial([-1, 0, -1]) * derivative.deriv()
+    scale = float((-1) ** (n + 1) * math.factorial(n))
+
+    def polygamma(x: Tensor) -> Tensor:
+        value = scale * rest(x.abs()) * (x.abs() + 1) ** -n
+        periodic = _horner(derivative.coef.tolist(), _cot_pi(x)) * math.pi ** (n + 1)
+        reflected = ((-1) ** n * value - periodic).masked_fill(x == x.round(), scale * math.inf)
+        return torch.where(x < 0, reflected, value + scale * x.abs() ** -(n + 1))
+
+    return polygamma
 
 
 def spherical_j0_by_sine(x: Tensor) -> Tensor:
@@ -145,7 +166,7 @@ for _function, _names in {
 
 @SPECIAL.cure_for(aten.polygamma.default)
 def polygamma_by_polynomial(n: int, x: Tensor, call: Call) -> Tensor:
-    """A fitted polynomial for digamma or its derivative."""
-    if n > 1:
-        raise Decline("only the orders 0 and 1 are fitted")
-    return _in_float32(_trigamma if n else digamma_by_polynomial)(x, call)
+    """A power and a fitted polynomial at |x| + 1, shifted or reflected back."""
+    if n > _HIGHEST_ORDER:
+        raise Decline(f"only the orders up to {_HIGHEST_ORDER} are fitted")
+    return _in_float32(_polygamma(n) if n else digamma_by_polynomial)(x, call)
