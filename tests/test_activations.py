@@ -1,0 +1,125 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from converters import replace_converter
+from support import run, run_plain
+
+aten = torch.ops.aten
+both_ways = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+EDGES = [-torch.inf, -100, -6, -0.5, 0, 0.5, 6, 25, 100, torch.inf, torch.nan]
+
+
+def samples(dtype=torch.float32):
+    return torch.cat([torch.tensor(EDGES), torch.randn(21) * 3]).to(dtype).view(4, 8).requires_grad_()
+
+
+def relu6_gradients(*pairs):
+    return [aten.hardtanh_backward(grad, x, 0, 6) for grad, x in pairs]
+
+
+def operands(result):
+    nodes = [node for graph in result.graphs for node in graph.fx.graph.nodes]
+    calls = [node for node in nodes if node.target is aten.hardtanh_backward.default]
+    return [[(str(arg.meta["val"].shape), arg.meta["val"].dtype) for arg in node.args[:2]] for node in calls]
+
+
+@both_ways
+def test_the_relu6_gradient_gets_operands_of_one_shape_and_dtype(dynamic):
+    shapes = [((), (3, 4)), ((3, 4), ()), ((5, 1), (1, 7)), ((1,), (0, 3)), ((2, 1) * 4, (1, 2) * 4), ((3, 4), (3, 4))]
+    dtypes = [torch.float16, torch.bfloat16, torch.float32]
+    pairs = [
+        (torch.randn(grad).to(dtypes[n % 3]), (torch.randn(x) * 6).to(dtypes[n % 3 if n < 5 else 0]))
+        for n, (grad, x) in enumerate(shapes)
+    ]
+    found = operands(run(relu6_gradients, pairs, dynamic=dynamic))
+    assert len(found) == len(pairs) and all(grad == x for grad, x in found)
+
+
+def test_without_the_cure_the_operands_differ():
+    ((grad, x),) = operands(
+        run(relu6_gradients, [(torch.randn(5, 1), torch.randn(7))], disable=["relu6_grad_broadcast"])
+    )
+    assert grad != x
+
+
+def test_the_gradient_that_autograd_makes_for_relu6_is_left_alone():
+    assert not run(F.relu6, [samples()]).report.events
+
+
+def test_plain_torchair_cannot_train_silu():
+    with pytest.raises(Exception, match="silu_backward"):
+        run_plain(F.silu, [samples()])
+
+
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, True), (torch.float16, False)])
+def test_activations_train_in_the_graph(dtype, dynamic):
+    functions = [F.silu, F.mish, F.softplus, F.celu, F.softshrink, F.hardshrink]
+    inputs = [samples(dtype) for _ in functions]
+    inputs[4] = inputs[4].detach().nan_to_num().requires_grad_()  # PyTorch's own trace differs from eager at NaN
+    inputs[5] = inputs[4].detach().clone().requires_grad_()
+    result = run(lambda *xs: [f(x) for f, x in zip(functions, xs)], inputs, dynamic=dynamic)  # noqa: B905
+    assert len(result.graphs) == 2
+
+
+def test_shrink_gradients():
+    def gradients(grad, x):
+        return aten.hardshrink_backward(grad, x, 0.5), aten.softshrink_backward(grad, x, 6)
+
+    assert run(gradients, [torch.randn(4, 8), samples().detach().nan_to_num()]).faults == {"activation_unconverted"}
+
+
+def test_losses_train_in_the_graph():
+    def losses(x, y, labels):
+        return [
+            F.huber_loss(x, y, delta=0.5),
+            F.smooth_l1_loss(x, y, reduction="sum"),
+            F.binary_cross_entropy(x.sigmoid(), y),
+            F.binary_cross_entropy_with_logits(x, y, pos_weight=y[0]),
+            F.soft_margin_loss(x, y.sign()),
+            F.kl_div(x, y, reduction="batchmean"),
+            F.cross_entropy(x, labels, label_smoothing=0.1, ignore_index=2),
+        ]
+
+    inputs = [torch.randn(2, 3, 4, 5, requires_grad=True), torch.rand(2, 3, 4, 5), torch.randint(3, (2, 4, 5))]
+    assert len(run(losses, inputs).graphs) == 2
+
+
+TANH_GELU = {
+    aten.gelu.default: lambda x, approximate="none": aten.gelu(x, approximate="tanh"),
+    aten.gelu_backward.default: lambda grad, x, approximate="none": aten.gelu_backward(grad, x, approximate="tanh"),
+}
+
+
+def test_exact_gelu_is_cured_only_on_request():
+    x = torch.linspace(-5, 5, 99, requires_grad=True)
+    with pytest.raises(AssertionError, match="not close"):
+        run(F.gelu, [x], chip={"compute": TANH_GELU})
+    result = run(F.gelu, [x], chip={"compute": TANH_GELU}, enable=["gelu_exact"])
+    assert [event.cure for event in result.report.events] == ["gelu_by_erf"] * 2
+    assert not result.ge_types & {"Gelu", "GeluGrad"}
+
+
+def test_the_tanh_form_of_gelu_is_no_fault():
+    assert not run(lambda x: F.gelu(x, approximate="tanh"), [torch.randn(5)], enable=["gelu_exact"]).report.events
+
+
+def test_gelu_stands_down_for_a_mended_converter(monkeypatch, torchair):
+    assert run(F.gelu, [torch.randn(5)], enable=["gelu_by_erf"]).faults == {"gelu_exact"}
+
+    def mended(x, *, approximate="none", meta_outputs=None):
+        return torchair.ge.custom_op("GeluV2", inputs={"x": x}, outputs=["y"])
+
+    replace_converter(monkeypatch, aten.gelu.default, mended)
+    assert not run(F.gelu, [torch.randn(5)], enable=["gelu_by_erf"]).faults
+
+
+def test_a_wholly_masked_row_of_attention_is_zero():
+    def attend(x, keep):
+        return F.scaled_dot_product_attention(x, x, x, keep)
+
+    inputs = [torch.randn(2, 5, 4, requires_grad=True), torch.ones(5, 5, dtype=torch.bool).tril(-1)]
+    chip = {"compute": {aten._safe_softmax.default: torch.softmax}}
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        with pytest.raises(AssertionError, match="not close"):
+            run(attend, inputs, chip=chip, disable=["safe_softmax"])
+        assert run(attend, inputs, chip=chip).faults == {"safe_softmax"}
