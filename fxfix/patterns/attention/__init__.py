@@ -1,0 +1,1 @@
+"""Attention. One operator of it without a converter would cut a transformer at every layer."""

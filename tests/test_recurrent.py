@@ -1,0 +1,55 @@
+import pytest
+import torch
+from support import run, run_plain
+from torch import nn
+
+import fxfix
+
+aten = torch.ops.aten
+
+
+@pytest.fixture(autouse=True)
+def traced_rnns():
+    with torch._dynamo.config.patch(allow_rnn=True):
+        yield
+
+
+@torch.no_grad()
+def test_plain_torchair_refuses_an_lstm():
+    with pytest.raises(Exception, match="mkldnn_rnn_layer"):
+        run_plain(nn.LSTM(4, 5), [torch.randn(3, 2, 4)])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("bias", [True, False])
+def test_an_lstm_is_one_graph(bias):
+    lstm = nn.LSTM(4, 5, num_layers=2, bias=bias, bidirectional=True, batch_first=True)
+    result = run(lstm, [torch.randn(2, 3, 4), (torch.randn(4, 2, 5), torch.randn(4, 2, 5))])
+    assert len(result.graphs) == 1
+
+
+@torch.no_grad()
+def test_a_long_sequence_is_not_unrolled():
+    result = run(nn.LSTM(4, 5), [torch.randn(129, 2, 4)], whole=False)
+    assert result.outside == ["aten.mkldnn_rnn_layer.default"] and "up to 128 steps" in str(result.report)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"), [(nn.LSTM, (2, 3, 4)), (nn.GRU, (2, 3, 4)), (nn.LSTMCell, (3, 4)), (nn.GRUCell, (3, 4))]
+)
+def test_a_training_step_stays_in_the_graph(layer, shape):
+    assert len(run(layer(4, 5), [torch.randn(shape, requires_grad=True)]).graphs) == 2
+
+
+def test_the_fused_cell_of_accelerators():
+    cell = nn.LSTMCell(4, 5)
+    inputs = [torch.randn(3, n, requires_grad=True) for n in (4, 5, 5)]
+
+    def fused(x, h, c):  # it has no CPU kernel, so only the cure can compute it
+        return aten._thnn_fused_lstm_cell(x @ cell.weight_ih.T, h @ cell.weight_hh.T, c, cell.bias_ih, cell.bias_hh)[:2]
+
+    def with_gradients(hidden, state):
+        return hidden, state, torch.autograd.grad((hidden.sin() * state).sum(), [*inputs, *cell.parameters()])
+
+    compiled = torch.compile(fused, backend=fxfix.backend(target="A2", strict=True), fullgraph=True)
+    torch.testing.assert_close(with_gradients(*compiled(*inputs)), with_gradients(*cell(inputs[0], inputs[1:])))
