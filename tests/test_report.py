@@ -23,7 +23,7 @@ def test_json_has_a_format_number_and_every_field():
     report = run(two_pools, [torch.randn(1, 2, 300)]).report
     stored = json.loads(report.to_json())
     assert stored["format"] == 1 and stored["target"] == "A2:8.3.RC2"
-    assert list(stored["events"][0]) == ["kind", "operator", "reason", "action", "values", "source", "fault", "cure", "graph"]
+    assert " ".join(stored["events"][0]) == "kind operator reason action values source fault cure graph"
     assert [fxfix.Event(**event) for event in stored["events"]] == report.events
 
 

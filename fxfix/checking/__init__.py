@@ -28,4 +28,4 @@ def check(
 
     Options.parse(options)
     parcel = shipping.pack((subject.Subject.of(model, args, kwargs), options))
-    return run_request(Request(dynamic, backward, torch_npu and os.fspath(torch_npu), parcel=parcel))
+    return run_request(Request(dynamic, backward, os.fspath(torch_npu) if torch_npu else None, parcel=parcel))

@@ -42,7 +42,7 @@ def _operator(name: str) -> Any:
     return operator.attrgetter(name)(torch.ops) if name else torch.ops
 
 
-def _custom_operator(name: str, schema: str, written: list[str], module: str) -> CustomOpDef:
+def _custom_operator(name: str, schema: str, written: list[str], module: str) -> Any:
     if module != "__main__" and module in _Elsewhere.files:
         importlib.import_module(module)
     if name not in OPDEFS:

@@ -38,7 +38,8 @@ class Gears:
         self._recorder.record(Event(DEGRADED, "set_dim_gears", reason, "that piece is dynamic, without gears."), True)
 
     def _gears_of(self, tensor: torch.Tensor) -> dict[int, list[int]] | None:
-        sizes = {axis: size.node.expr for axis, size in enumerate(tensor.shape) if isinstance(size, torch.SymInt)}
+        shape: Sequence[Any] = tensor.shape
+        sizes = {axis: size.node.expr for axis, size in enumerate(shape) if isinstance(size, torch.SymInt)}
         symbolic = {axis: size for axis, size in sizes.items() if size.free_symbols}
         if not all(size in self._by_symbol for size in symbolic.values()):
             return None

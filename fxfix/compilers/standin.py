@@ -71,6 +71,10 @@ def _max_pool2d_backward(grad: Any, x: Any, *rest: Any) -> Any:
     return aten.max_pool2d_with_indices_backward(grad, x, *rest[:-1], indices)
 
 
+def _fft_c2c(x: Any, dim: Any, normalization: int, forward: bool) -> Any:
+    return aten._fft_c2c(x, dim, normalization, True)
+
+
 def _arg_extreme(op: Any) -> Callable[..., Any]:
     def compute(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
         return op(x.float() if keepdim else x, dim, keepdim and dim is not None)
@@ -82,7 +86,7 @@ CONVERTER_DEFECTS: Mapping[Any, Callable[..., Any]] = {
     aten.avg_pool2d.default: _avg_pool2d,
     aten.max_pool2d_with_indices.default: _max_pool2d,
     aten.max_pool2d_with_indices_backward.default: _max_pool2d_backward,
-    aten._fft_c2c.default: lambda x, dim, normalization, forward: aten._fft_c2c(x, dim, normalization, True),
+    aten._fft_c2c.default: _fft_c2c,
     aten.argmax.default: _arg_extreme(aten.argmax),
     aten.argmin.default: _arg_extreme(aten.argmin),
 }

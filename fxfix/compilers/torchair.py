@@ -9,7 +9,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
@@ -105,7 +105,7 @@ def load(name: str, options: Options) -> Any:
 
 def copy_config(config: Any) -> Any:
     """torchair writes to its config. The user's own passes are shared, as they may keep state."""
-    passes = (getattr(config, f"post_grad_custom_{when}_pass", None) for when in ("pre", "post"))
+    passes: Iterator[Any] = (getattr(config, f"post_grad_custom_{when}_pass", None) for when in ("pre", "post"))
     return copy.deepcopy(config, {id(option.value): option.value for option in passes if hasattr(option, "value")})
 
 

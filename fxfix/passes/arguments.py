@@ -23,7 +23,8 @@ def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str
     if not isinstance(op, torch._ops.OpOverload):
         return {**{str(index): value for index, value in enumerate(args)}, **kwargs}
     named = {}
-    for index, (name, argument) in enumerate(zip(_names(op), op._schema.arguments, strict=True)):
+    schema: Any = op._schema
+    for index, (name, argument) in enumerate(zip(_names(op), schema.arguments, strict=True)):
         value = args[index] if index < len(args) else kwargs.get(argument.name, _default(argument))
         if isinstance(value, list | tuple):
             value = list(value) * (argument.N if argument.N and len(value) == 1 and name != "dim" else 1)
@@ -81,7 +82,7 @@ def signature(value: Any) -> Hashable:
         layout = (*value.stride(), value.storage_offset()) if value.layout is torch.strided else value.layout
         return (value.dtype, value.device, signature(value.shape), signature(layout))
     if isinstance(value, SYMBOLIC):
-        return (type(value), value.node.expr)
+        return (type(value).__name__, value.node.expr)
     if isinstance(value, list | tuple):
         return tuple(map(signature, value))
     if isinstance(value, Mapping):

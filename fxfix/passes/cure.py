@@ -231,7 +231,7 @@ class Ladder:
 
     def _settle(self, gm: GraphModule, lineage: _Lineage, cure: Cure | None = None) -> tuple[str, ...]:
         """Send a replacement's nodes up the ladder. All must stay where the replaced node was."""
-        home, further = Place.OUTSIDE if lineage.outside else Place.GRAPH, []
+        home, further = Place.OUTSIDE if lineage.outside else Place.GRAPH, list[str]()
         for part in nodes.calls(gm.graph):
             is_needed = cure and not lineage.outside and operator_name(part.target) in cure.needs
             if is_needed and (refusal := self._compiler.refusal(part.target, *nodes.values_of(part))):

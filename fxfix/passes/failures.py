@@ -78,7 +78,7 @@ def fingerprint(error: BaseException) -> Hashable:
     if isinstance(error, Divergence) or is_net_output(error):
         return isinstance(error, Divergence)
     line = re.sub(r"0x[0-9a-f]+|\S*/\S+|_?\d+", "", first_line(error))
-    return type(error), line, frozenset(blamed_names(error))
+    return type(error).__name__, line, frozenset(blamed_names(error))
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -138,7 +138,7 @@ def is_random(node: Node) -> bool:
     op = real_operator(node)
     if "attention" in operator_name(op) and isinstance(op, torch._ops.OpOverload):
         given = dict(zip((argument.name for argument in op._schema.arguments), node.args, strict=False)) | node.kwargs
-        return given.get("dropout_p", 0) != 0 or given.get("keep_prob", 1) != 1
+        return bool(given.get("dropout_p", 0) != 0 or given.get("keep_prob", 1) != 1)
     in_branches = (is_random(inner) for branch in branches_of(node) for inner in calls(branch.graph))
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) or any(in_branches)
 
@@ -152,7 +152,8 @@ def has_effect(node: Node) -> bool:
     """Is the node called for what it does elsewhere? So is a custom operator that neither returns nor writes."""
     if operator_name(node.target) == "higher_order.with_effects":
         return not is_assertion(node)
-    return is_custom(node.target) and not (node.target._schema.returns or written_nodes(node) or is_marker(node))  # type: ignore[union-attr]
+    op: Any = node.target
+    return is_custom(op) and not (op._schema.returns or written_nodes(node) or is_marker(node))
 
 
 def is_assertion(node: Node) -> bool:

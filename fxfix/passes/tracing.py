@@ -92,7 +92,7 @@ def _conformed(result: Any, expected: Any, inputs: list[Tensor], is_view: bool, 
         return result
     if not isinstance(result, Tensor) or result.dtype != expected.dtype or not _same_shape(result, expected):
         raise CureError(f"it returns {describe(result)} in place of {describe(expected)}")
-    is_alias = any(torch._C._is_alias_of(result, tensor) for tensor in inputs)
+    is_alias = any(torch._C._is_alias_of(result, tensor) for tensor in inputs)  # type: ignore[attr-defined]
     if is_view and is_alias and layout.same_strides(result, expected):
         return result
     if keep_alias:
@@ -133,7 +133,8 @@ def splice(gm: GraphModule, node: Node, replacement: GraphModule) -> None:
     result = map_arg(results_of(replacement), copies.__getitem__)
     if isinstance(result, list | tuple):
         for user in [user for user in node.users if user.target is operator.getitem]:
-            _replace(user, result[user.args[1]])
+            index: Any = user.args[1]
+            _replace(user, result[index])
     _replace(node, result)
 
 

@@ -98,7 +98,7 @@ class Oracle:
         assert self._precise is not None
         for index in self._judged:
             if isinstance(results[index], Tensor):
-                error = _error(*on_cpu((results[index], self._precise[index])), self._expected[index].dtype)
+                error = _error(on_cpu(results[index]), on_cpu(self._precise[index]), self._expected[index].dtype)
                 known = self._noise.get(index, (0, 0))
                 self._noise[index] = max(known[0], error[0]), max(known[1], error[1])
 
