@@ -143,7 +143,7 @@ def test_the_bytes_that_reach_ge_are_a_float64_table_rounded_once():
     angles = -2 * np.pi * (np.outer(np.arange(126), np.arange(251)) % 251) / 251
     expected = np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32)
     np.testing.assert_array_equal(np.frombuffer(data, np.float32).reshape(2, 126, 251), expected)
-    assert len({id(table) for table in result.graphs[0].fx.buffers()}) == 1
+    assert len({id(table) for table in result.graphs[0].fx.buffers() if table.is_floating_point()}) == 1
 
 
 @pytest.mark.parametrize(("length", "most_bytes"), [(4096, 4 << 20), (480000, 8 << 20)])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxfix.patterns.toolkit import pad_axis, table
 
@@ -39,8 +40,13 @@ def multiply_by_tables(values: Tensor, axis: int, transform: Transform) -> Tenso
     """Transform `values` along `axis`, which counts from the front."""
     leading = values.movedim((axis, -1), (0, 1))
     batch = leading.shape[2:]
-    result = _transform_columns(leading.reshape(*leading.shape[:2], math.prod(batch)), transform)
-    return result.reshape(transform.parts, transform.outputs, *batch).movedim((1, 0), (axis, -1))
+    result, outputs = _transform_columns(leading, int(values.shape[-1]), math.prod(batch), transform)
+    return first_of(result.view(transform.parts, outputs, *batch), 1, transform.outputs).movedim((1, 0), (axis, -1))
+
+
+def first_of(x: Tensor, axis: int, count: int) -> Tensor:
+    """`narrow`, without a node where there is nothing to cut."""
+    return x if statically_known_true(x.shape[axis] == count) else x.narrow(axis, 0, count)
 
 
 def _radix(length: int) -> int:
@@ -51,32 +57,33 @@ def _radix(length: int) -> int:
     return max((factor for factor in factors if factor <= _LARGEST_RADIX), default=factors[0])
 
 
-def _transform_columns(values: Tensor, transform: Transform) -> Tensor:
-    """[inputs, parts, columns] to [parts, outputs, columns]. In this order, no copy is needed between two products."""
-    inputs, parts, columns = int(values.shape[0]), int(values.shape[1]), values.shape[2]
-    radix = _radix(transform.length)
+def _transform_columns(values: Tensor, parts: int, columns: int, transform: Transform) -> tuple[Tensor, int]:
+    """[inputs, (parts, columns)] to (parts, outputs, columns), and how many outputs that is: maybe more than wanted.
+
+    Round brackets give the order of the elements, in whatever shape. In this order two products need no copy between.
+    """
+    inputs, radix = int(values.shape[0]), _radix(transform.length)
     if radix == 1:
-        matrix = table(values.device, _matrices, transform, inputs, parts, 1, values.dtype)
-        product = torch.mm(matrix.squeeze(0), values.reshape(inputs * parts, columns))
-        return product.view(transform.parts, transform.outputs, columns)
+        matrix = table(values.device, _matrix, transform, inputs, parts, values.dtype)
+        return torch.mm(matrix, values.reshape(inputs * parts, columns)), transform.outputs
 
     rest = transform.length // radix
     rows = math.ceil(inputs / rest)
-    grid = pad_axis(values, 0, 0, rows * rest - inputs).unflatten(0, (rows, rest))
+    grid = pad_axis(values, 0, 0, rows * rest - inputs).reshape(rows, rest, parts, columns)
     if transform.length <= _LONGEST_FOLDED:
         first = Transform(transform.length, radix, 2, transform.inverse)
         matrices = table(values.device, _matrices, first, rows, parts, rest, values.dtype)
         turned = torch.bmm(matrices, grid.transpose(0, 1).reshape(rest, rows * parts, columns))
     else:
         first = Transform(radix, radix, 2, transform.inverse)
-        product = _transform_columns(grid.transpose(1, 2).reshape(rows, parts, rest * columns), first)
+        product, _ = _transform_columns(grid.transpose(1, 2), parts, rest * columns, first)
         real, imaginary = product.view(2, radix, rest, columns).transpose(1, 2).unbind()
         cos, sin = table(values.device, _twiddles, transform.length, radix, transform.inverse, values.dtype).unbind()
         turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], 1)
 
     second = replace(transform, length=rest, outputs=math.ceil(transform.outputs / radix))
-    result = _transform_columns(turned.reshape(rest, 2, radix * columns), second)
-    return result.reshape(transform.parts, second.outputs * radix, columns).narrow(1, 0, transform.outputs)
+    result, outputs = _transform_columns(turned, 2, radix * columns, second)
+    return result, outputs * radix
 
 
 def _roots(powers: Tensor, length: int, inverse: bool) -> Tensor:
@@ -94,6 +101,10 @@ def _matrices(transform: Transform, rows: int, parts: int, groups: int, dtype: t
     cos, sin = _roots(powers, transform.length, transform.inverse) / transform.divisor
     blocks = torch.stack([torch.stack([cos, -sin], -1), torch.stack([sin, cos], -1)], 1)
     return blocks[:, : transform.parts, :, :, :parts].reshape(groups, -1, rows * parts).to(dtype)
+
+
+def _matrix(transform: Transform, rows: int, parts: int, dtype: torch.dtype) -> Tensor:
+    return _matrices(transform, rows, parts, 1, dtype)[0]
 
 
 def _twiddles(length: int, radix: int, inverse: bool, dtype: torch.dtype) -> Tensor:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fxfix.patterns.complex_parts import from_pairs, pairs_of
-from fxfix.patterns.dft import LARGEST_PRIME, Transform, has_small_factors, multiply_by_tables
+from fxfix.patterns.dft import LARGEST_PRIME, Transform, first_of, has_small_factors, multiply_by_tables
 from fxfix.patterns.fault import GE, Call, Decline, Example, Fault, ReadInSource, Scope, Trigger
-from fxfix.patterns.toolkit import along, aten, is_static, pad_axis, widened
+from fxfix.patterns.toolkit import along, aten, is_static, pad_axis, table, widened
 
 _R2C, _C2R, _C2C = aten._fft_r2c.default, aten._fft_c2r.default, aten._fft_c2c.default
 _COMPLEX_CONVERTER = ReadInSource("torchair, ge_converter/aten/_fft_c2c.py")
@@ -67,7 +67,7 @@ def _by_forward_fft(values: Tensor, axis: int, transform: Transform, normalizati
     # Swapping the real and imaginary parts, before and after, reverses the direction.
     values = pairs_of(_C2C(from_pairs(values.flip(-1) if transform.inverse else values), [axis], normalization, True))
     values = values.flip(-1) if transform.inverse else values
-    return values.narrow(axis, 0, transform.outputs).narrow(-1, 0, transform.parts)
+    return first_of(first_of(values, axis, transform.outputs), -1, transform.parts)
 
 
 def _complex_passes(method: _Method, values: Tensor, axes: list[int], normalization: int, inverse: bool) -> Tensor:
@@ -76,20 +76,30 @@ def _complex_passes(method: _Method, values: Tensor, axes: list[int], normalizat
     return values
 
 
-def _own_mirror(spectrum: Tensor, axis: int, length: int) -> Tensor:
-    """True at the zero and Nyquist frequencies, where a real signal's spectrum is real and has no mirror image."""
-    bins = torch.arange(spectrum.shape[axis], device=spectrum.device)
-    return along(bins * 2 % length == 0, axis, spectrum.dim())
+def _copies(bins: int, length: int, trailing_axes: int, dtype: torch.dtype, device: Any = None) -> Tensor:
+    is_own_mirror = torch.arange(bins, device=device) * 2 % length == 0
+    return along(is_own_mirror.logical_not().to(dtype) + 1, 0, 1 + trailing_axes)
+
+
+def _always_zero(bins: int, length: int, trailing_axes: int, device: Any = None) -> Tensor:
+    is_own_mirror = _copies(bins, length, trailing_axes, torch.int32, device) == 1
+    return is_own_mirror.logical_and(torch.arange(2, device=device) == 1)
+
+
+def _for_each_frequency(build: Callable[..., Tensor], x: Tensor, axis: int, length: int, *rest: Any) -> Tensor:
+    trailing_axes = x.dim() - 1 - axis % x.dim()
+    if is_static(x.shape[axis], length):
+        return table(x.device, build, int(x.shape[axis]), int(length), trailing_axes, *rest)
+    return build(x.shape[axis], length, trailing_axes, *rest, x.device)
 
 
 def copies_in_spectrum(half: Tensor, axis: int, length: int) -> Tensor:
-    """How many frequencies each one of a half spectrum stands for: itself, and any mirror image."""
-    return _own_mirror(half, axis, length).logical_not().to(half.dtype.to_real()) + 1
+    """Each frequency of a half spectrum stands for its mirror image too, bar zero and Nyquist, which are their own."""
+    return _for_each_frequency(_copies, half, axis, length, half.dtype.to_real())
 
 
 def _real_where_own_mirror(values: Tensor, axis: int, length: int) -> Tensor:
-    is_imaginary = torch.arange(2, device=values.device) == 1
-    return values.masked_fill(_own_mirror(values, axis, length).logical_and(is_imaginary), 0)
+    return values.masked_fill(_for_each_frequency(_always_zero, values, axis, length), 0)
 
 
 def _fourier(method: _Method, call: Call, x: Tensor, dim: list[int], normalization: int, **rest: Any) -> Tensor:
@@ -106,7 +116,7 @@ def _fourier(method: _Method, call: Call, x: Tensor, dim: list[int], normalizati
         values = _real_where_own_mirror(values, last, length)
         return from_pairs(_complex_passes(method, values, others, normalization, inverse=False)).to(call.result.dtype)
     length = rest["last_dim_size"]
-    values = widened(pairs_of(x)).narrow(last, 0, length // 2 + 1)
+    values = first_of(widened(pairs_of(x)), last, length // 2 + 1)
     values = _complex_passes(method, values, others, normalization, inverse=True)
     # A mirror image doubles the real part of what a frequency adds, and cancels the imaginary part.
     values = _real_where_own_mirror(values, last, length) * copies_in_spectrum(values, last, length)

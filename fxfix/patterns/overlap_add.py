@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fxfix.patterns.fault import ACLNN, GE, Call, Documented, Example, Fault, ReadInSource, Reported, Scope
 from fxfix.patterns.toolkit import aten, is_static, pad_axis, widened
@@ -108,7 +108,7 @@ def overlap_add(frames: Tensor, axis: int, step: int, length: int) -> Tensor:
         even, odd = (aten.slice(chunks, axis + 1, first, count, 2) for first in (0, 1))
         chunks = F.pad(even, [*untouched, 0, 0, 0, shift]) + F.pad(odd, [*untouched, 0, count % 2, shift, 0])
         count, shift = math.ceil(count / 2), 2 * shift
-    signal = chunks.flatten(axis, axis + 2)
+    signal: Tensor = chunks.flatten(axis, axis + 2)
     if statically_known_true(signal.shape[axis] == length):
         return signal
     if is_static(length, signal.shape[axis]) and signal.shape[axis] > length:
@@ -127,9 +127,11 @@ def add_frames(grad_in: Tensor, input_sizes: list[int], dim: int, size: int, ste
     if not input_sizes:
         return grad_in.squeeze(0)
     axis = dim % len(input_sizes)
-    frames = (widened(grad_in) if size > step else grad_in).narrow(-1, 0, size).movedim(-1, axis + 1)
+    frames = widened(grad_in) if size > step else grad_in
+    frames = frames if axis == len(input_sizes) - 1 else frames.movedim(-1, axis + 1)
+    signal = overlap_add(frames, axis, step, input_sizes[axis]).to(grad_in.dtype)
     # A compiled istft gives one window envelope, and the sizes of the whole batch.
-    return overlap_add(frames, axis, step, input_sizes[axis]).to(grad_in.dtype).expand(input_sizes)
+    return signal if statically_known_true(sym_eq(list(signal.shape), input_sizes)) else signal.expand(input_sizes)
 
 
 @UNFOLD_BACKWARD_NEGATIVE_AXIS.cure

@@ -35,7 +35,7 @@ def gather_frames(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     if not is_static(x.shape[axis]):
         x = pad_axis(x, axis, 0, 1)  # always leave a tail: whether there is one would be guarded
     pieces = (count - 1) * (step // piece) + size // piece
-    frames = x.narrow(axis, 0, pieces * piece).unflatten(axis, (pieces, piece))
+    frames: Tensor = x.narrow(axis, 0, pieces * piece).unflatten(axis, (pieces, piece))
     if size != step:
         starts = torch.arange(count, device=x.device) * (step // piece)
         frames = frames.index_select(axis, (starts[:, None] + torch.arange(size // piece, device=x.device)).flatten())
