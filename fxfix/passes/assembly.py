@@ -16,6 +16,7 @@ from fxfix.passes.nodes import Place
 from fxfix.passes.offload import offload
 from fxfix.passes.partition import partition
 from fxfix.passes.protocol import Compiler, Runner
+from fxfix.passes.round_trips import fold_round_trips
 from fxfix.passes.schedule import scopes
 from fxfix.patterns.fault import ACLNN, GE, operator_name
 from fxfix.report import Event
@@ -106,6 +107,7 @@ class Assembly:
         if any(event.kind in (report.OUTSIDE, report.CPU) for event in events) or not self.is_whole:
             self.events += self._keep_together()
         if events:
+            fold_round_trips(self.gm.graph)
             self.gm.recompile()
 
     def _keep_together(self) -> list[Event]:

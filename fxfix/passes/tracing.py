@@ -20,6 +20,7 @@ from fxfix.passes import layout
 from fxfix.passes.arguments import describe
 from fxfix.passes.nodes import ORIGIN, attribute_of, calls, value_of, viewed_node, written_nodes
 from fxfix.patterns.fault import Decline
+from fxfix.patterns.rank import MOST_AXES
 
 aten = torch.ops.aten
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "fwd_nn_module_stack", "seq_nr", "custom", ORIGIN)
@@ -97,7 +98,8 @@ def _conformed(result: Any, expected: Any, inputs: list[Tensor], is_view: bool, 
         return result
     if keep_alias:
         raise Decline("the result must stay a view of the same memory")
-    order = layout.storage_order(expected)
+    # Restoring the layout takes a permute, which no kernel does beyond so many axes.
+    order = layout.storage_order(expected) if expected.dim() <= MOST_AXES else list(range(expected.dim()))
     if not layout.is_dense_in(result, order) or (is_alias and not is_view):
         if order == sorted(order):
             result = result.clone(memory_format=torch.contiguous_format)

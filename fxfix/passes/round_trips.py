@@ -1,0 +1,52 @@
+"""Fold what neighbouring cures leave between them: a reshape to many axes and back, or a cast to float64 and back."""
+
+from collections.abc import Hashable
+
+import torch
+from torch.fx import Graph, Node
+
+from fxfix.passes import layout, nodes
+from fxfix.passes.arguments import signature
+from fxfix.passes.nodes import Place
+from fxfix.patterns.float64 import NARROWER
+from fxfix.patterns.rank import MOST_AXES, RESHAPES
+
+aten = torch.ops.aten
+
+
+def fold_round_trips(graph: Graph) -> None:
+    sizes: dict[Hashable, Node] = {}
+    bypassed = set()
+    for node in graph.nodes:
+        if isinstance(size := nodes.value_of(node), torch.SymInt):
+            earlier = sizes.setdefault(signature(size), node)
+            # Asking a reshape for a size that is known already would keep it alive.
+            if earlier is not node and node.target is aten.sym_size.int and _has_many_axes(node.all_input_nodes[0]):
+                node.replace_all_uses_with(earlier)
+                bypassed.update([node, *node.all_input_nodes])
+        while _undoes_its_source(node):
+            source = node.all_input_nodes[0]
+            node.update_arg(0, source.args[0])
+            bypassed.add(source)
+    for node in reversed(graph.nodes):
+        if node in bypassed and node.op == "call_function" and not node.users and not nodes.written_nodes(node):
+            graph.erase_node(node)
+
+
+def _has_many_axes(node: Node) -> bool:
+    return bool(nodes.value_of(node).dim() > MOST_AXES)
+
+
+def _undoes_its_source(node: Node) -> bool:
+    if node.target not in (aten.view.default, aten._unsafe_view.default, aten._to_copy.default):
+        return False
+    source = node.all_input_nodes[0]
+    is_cast = node.target is aten._to_copy.default
+    if source.target not in ((node.target,) if is_cast else RESHAPES):
+        return False
+    if {nodes.place_of(node), nodes.place_of(source)} != {Place.GRAPH}:
+        return False
+    first, middle, last = map(nodes.value_of, (source.all_input_nodes[0], source, node))
+    if is_cast:
+        return bool(first.dtype == NARROWER.get(middle.dtype) == last.dtype and first.device == middle.device)
+    return _has_many_axes(source) and layout.is_contiguous(first)
