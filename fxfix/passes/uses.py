@@ -1,6 +1,7 @@
 """How the rest of the graph relies on one node's result."""
 
 import operator
+import re
 from collections.abc import Iterator
 
 from torch._guards import TracingContext
@@ -48,6 +49,8 @@ def used_outputs(node: Node) -> tuple[bool, ...]:
         return (True,)
     if any(user.target is not operator.getitem for user in node.users):
         return (True,) * len(value)
+    # What an autograd.Function saves goes to the user's own backward, which may read it in any way.
+    is_saved_for_user = any(re.match(r"autograd.[Ff]unction", name) for name, _ in node.meta.get("source_fn_stack", ()))
     backward = f"{operator_name(getattr(node.target, 'overloadpacket', node.target))}_backward"
     used = {
         picked.args[1]
@@ -56,7 +59,7 @@ def used_outputs(node: Node) -> tuple[bool, ...]:
         for user in alias.users
         if viewed_node(user) is not alias
         and not operator_name(user.target).startswith(backward)
-        and (user.op != "output" or is_returned(alias))
+        and (user.op != "output" or is_saved_for_user or is_returned(alias))
     }
     return tuple(index in used for index in range(len(value)))
 
