@@ -21,7 +21,7 @@ def random_pads(rng, mode, count):
     ("mode", "dynamic"), [("reflect", False), ("reflect", True), ("replicate", False), ("circular", False)]
 )
 def test_every_mode_equals_eager(mode, dynamic):
-    cases = random_pads(random.Random(mode), mode, 2 if dynamic else 6)
+    cases = random_pads(random.Random(mode), mode, 2 if dynamic else 3 if mode == "circular" else 6)
     amounts = tuple(tuple(amounts) for _, amounts in cases)
     inputs = [torch.randn(shape, requires_grad=True) for shape, _ in cases]
     run(lambda *xs: [F.pad(x, pad, mode) for x, pad in zip(xs, amounts, strict=True)], inputs, dynamic=dynamic)

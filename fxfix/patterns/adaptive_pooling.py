@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfix.patterns.fault import GE, Call, Example, Fault, ReadInSource, Scope, Trigger
-from fxfix.patterns.toolkit import along, aten, widened
+from fxfix.patterns.toolkit import along, aten, is_static, widened
 from fxfix.patterns.windows import AdaptiveWindows, adaptive_sums, adaptive_windows
 
 ADAPTIVE_POOL_UNCONVERTED = Fault(
     "adaptive_pool_unconverted",
-    trigger=Trigger.REFUSAL,
-    reason="torchair has no converter for adaptive 3D average pooling, and refuses symbolic sizes in 2D",
+    when=lambda x, call: call.op is aten._adaptive_avg_pool2d_backward.default and not is_static(x),
+    trigger=Trigger.EITHER,  # that gradient's converter raises nothing, but would cost a compile for every shape
+    reason="torchair has no converter for adaptive 3D average pooling, and refuses or pins symbolic sizes in 2D",
     applies=Scope(routes={GE}),
     evidence=ReadInSource("torchair, ge_converter/aten/_adaptive_avg_pool2d.py and its siblings"),
     examples=[Example(lambda x: F.adaptive_avg_pool3d(x, (2, 3, 4)), lambda: [torch.randn(2, 4, 5, 6)])],

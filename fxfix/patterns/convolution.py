@@ -87,7 +87,7 @@ CONV_STRIDE = Fault(
     reason="GE's convolutions take strides up to 63 in height and width, and may time out or be wrong beyond that",
     applies=Scope(routes={GE}),
     evidence=_PROTOTYPE,
-    examples=[Example(lambda x, w: F.conv1d(x, w, stride=160), lambda: _trained((2, 1, 1000), (6, 1, 400)))],
+    examples=[Example(lambda x, w: F.conv1d(x, w, stride=160), lambda: _plain((1, 1, 1000), (6, 1, 100)))],
 )
 
 CONV_DILATION = Fault(
@@ -97,7 +97,7 @@ CONV_DILATION = Fault(
     reason="GE's convolutions take dilations up to 255",
     applies=Scope(routes={GE}),
     evidence=_PROTOTYPE,
-    examples=[Example(lambda x, w: F.conv1d(x, w, dilation=512), lambda: _trained((2, 3, 600), (4, 3, 2)))],
+    examples=[Example(lambda x, w: F.conv1d(x, w, dilation=512), lambda: _plain((1, 3, 600), (4, 3, 2)))],
 )
 
 CONV_KERNEL = Fault(
@@ -156,7 +156,7 @@ CONV_EAGER = Fault(
     applies=Scope(routes={ACLNN}, families={"A2", "A3", "A5"}),
     evidence=_FORWARD_MANUAL,
     examples=[
-        Example(lambda x, w: F.conv3d(x, w, stride=(1, 1, 64)), lambda: _plain((1, 2, 3, 4, 200), (3, 2, 2, 2, 5)))
+        Example(lambda x, w: F.conv3d(x, w, stride=(1, 1, 64)), lambda: _plain((1, 1, 1, 1, 200), (3, 1, 1, 1, 5)))
     ],
 )
 
@@ -276,10 +276,9 @@ def _axes(x: Tensor, weight: Tensor, transposed: bool, **settings: Any) -> list[
             settings[name][index] for name in ("stride", "padding", "dilation", "output_padding")
         )
         overhang = (kernel - 1) * dilation + 1 - 2 * padding
-        sides = (
-            ((size - 1) * stride + overhang + extra, size) if transposed else (size, (size - overhang) // stride + 1)
-        )
-        axes.append(Axis(index, *sides, kernel, stride, padding, dilation, extra))
+        long = (size - 1) * stride + overhang + extra if transposed else size
+        short = size if transposed else (size - overhang) // stride + 1
+        axes.append(Axis(index, long, short, kernel, stride, padding, dilation, extra))
     return axes
 
 

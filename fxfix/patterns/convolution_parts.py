@@ -92,7 +92,7 @@ class Phases(Part):
         return add_taps(taps, self.axis.index, self.start, self.axis.dilation, self.axis.stride, length)
 
     def read_weight(self, weight: Tensor) -> Tensor:
-        rows = super().read_weight(weight).unflatten(self.axis.index, (self.rows, self.phases))
+        rows = torch.unflatten(super().read_weight(weight), self.axis.index, (self.rows, self.phases))
         return rows.movedim(self.axis.index, 2).flatten(1, 2)
 
     def write_weight(self, weight: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ class Phases(Part):
         return self._out_of_channels(weight).movedim(2, index).flatten(index - 1, index)
 
     def _out_of_channels(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(1, (tensor.shape[1] // self.phases, self.phases))
+        return torch.unflatten(tensor, 1, (tensor.shape[1] // self.phases, self.phases))
 
 
 class Tiles(Part):
@@ -134,7 +134,7 @@ class Tiles(Part):
         return tiles.movedim(self.axis.index, 1).flatten(0, 1)
 
     def _out_of_batch(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (tensor.shape[0] // self.count, self.count)).movedim(1, self.axis.index)
+        return torch.unflatten(tensor, 0, (tensor.shape[0] // self.count, self.count)).movedim(1, self.axis.index)
 
 
 def modest_parts(axis: Axis, most_reach: int | None) -> list[Part]:

@@ -81,7 +81,7 @@ def gather_corners(x: Tensor, grid: Tensor, **settings: Any) -> Tensor:
     """Add up the weighted voxels around each point."""
     voxels, corners = pad_axis(widened(x).flatten(2), -1, 0, 1), _corners(x, grid, **settings)
     samples = total(voxels.gather(2, index) * math.prod(side.weight for side in sides) for index, sides in corners)
-    return samples.unflatten(2, grid.shape[1:4]).to(x.dtype)
+    return torch.unflatten(samples, 2, grid.shape[1:4]).to(x.dtype)
 
 
 @GRID_SAMPLE_UNCONVERTED.cure_for(aten.grid_sampler_3d_backward.default)

@@ -48,7 +48,7 @@ def read_taps(x: Tensor, axis: int, start: int, taps: int, dilation: int, count:
     `x` must go on for a stride beyond the last place that is read.
     """
     if _are_rows(taps, dilation, stride):
-        rows = x.narrow(axis, start, count * stride).unflatten(axis, (count, stride))
+        rows = torch.unflatten(x.narrow(axis, start, count * stride), axis, (count, stride))
         return rows.narrow(axis, 0, taps).transpose(axis - 1, axis)
     if _are_shifts(taps, stride):
         return torch.stack([x.narrow(axis, start + tap * dilation, count) for tap in range(taps)], axis - 1)

@@ -71,7 +71,7 @@ def _factor_matters(**arguments: Any) -> bool:
 
 
 def _ignores_factor(call: Call) -> bool:
-    def attributes(**changes: Any) -> Any:
+    def attributes(**changes: Any) -> list[Any]:
         return [(op.type, op.attrs.get("value"), op.attrs.get("scales")) for op in call.lowered(**changes) or ()]
 
     return attributes() == attributes(scales_h=None, scales_w=None)

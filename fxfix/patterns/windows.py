@@ -84,7 +84,7 @@ class AdaptiveWindows:
 def adaptive_sums(x: Tensor, windows: AdaptiveWindows) -> Tensor:
     axis = windows.axis
     if windows.are_equal:
-        return x.unflatten(axis, (windows.count, windows.widest)).sum(axis)
+        return torch.unflatten(x, axis, (windows.count, windows.widest)).sum(axis)
     starts, ends = (bound.unsqueeze(1) for bound in windows.bounds(x.device))
     places = starts + torch.arange(windows.widest, device=x.device)
     return read_or_zero(x, axis, places.masked_fill(places >= ends, -1)).sum(axis)
