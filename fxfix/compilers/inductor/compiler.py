@@ -20,12 +20,12 @@ from fxfix import report
 from fxfix.compilers.adapter import Job
 from fxfix.compilers.inductor import events, routes
 from fxfix.compilers.inductor.decompositions import decompose_remaining, parts_of
-from fxfix.compilers.inductor.events import FROZEN_LAUNCH
 from fxfix.compilers.inductor.generator import Kind, generator_for
 from fxfix.compilers.inductor.graphs import copy_with_branches
 from fxfix.compilers.inductor.proof import Unproven
 from fxfix.compilers.inductor.static import PerSignature
 from fxfix.compilers.inductor.watcher import Watcher
+from fxfix.options import FROZEN_LAUNCH
 from fxfix.passes import nodes
 from fxfix.passes.failures import must_pass_through
 from fxfix.passes.numel import annotate_numels

@@ -8,12 +8,12 @@ from torch.fx import Node
 from fxfix import report
 from fxfix.compilers.inductor.proof import Unproven
 from fxfix.errors import first_line
+from fxfix.options import FROZEN_LAUNCH
 from fxfix.passes import nodes
 from fxfix.passes.numel import Numel
 from fxfix.patterns.fault import operator_name
 from fxfix.report import Event
 
-FROZEN_LAUNCH = "frozen_launch"
 WHOLE_GRAPH = "the whole graph"
 
 

@@ -27,6 +27,7 @@ def compile_aten(
 ) -> Any:
     """Takes the place of `compile_fx_inner`."""
     decompositions.mark_finished(gm)
+    settings.pop("get_decomp_fn", None)  # our table has done its work, and inductor cannot make a cache key of it
     orders = {} if settings.get("is_inference") or settings.get("is_backward") else _saved_orders(gm)
     compiler = InductorCompiler(job, target, patches, gm, example_inputs, settings)
     events_before = len(job.recorder.report.events)

@@ -1,5 +1,6 @@
 """Run generated kernels in triton-ascend's interpreter, in place of the chip, and catch writes out of bounds."""
 
+import functools
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -49,6 +50,8 @@ class Launcher:
     def _grid(self, args: Sequence[Any], tiling: Mapping[str, Any]) -> tuple[int, ...]:
         """After torch 2.6 the launcher works the grid out from the kernel's arguments."""
         named = dict(zip(self.kernel.arg_names, args, strict=False))
+        if "xnumel" in named:  # a kernel of PyTorch's own form, which torch_npu 2.13 falls back on
+            return (-(-named["xnumel"] // tiling["XBLOCK"]),)
         lengths = [named[f"{self.meta['axis_names'][axis]}_numel"] for axis in tiling["split_axis"]]
         return tuple(-(-n // block) for n, block in zip(lengths, tiling["split_blocks"], strict=True)) or (1,)
 
@@ -74,10 +77,10 @@ class _Padded:
 
 
 def mend_interpreter() -> None:
-    """Three faults of the interpreter in triton-ascend 3.2.0, none of which concerns a chip."""
-    names = ("runtime.interpreter", "language", "language.semantic")
+    """Gaps in the interpreter of triton-ascend 3.2.0, none of which concerns a chip."""
+    names = ("runtime.interpreter", "language", "language.semantic", "runtime.jit")
     modules: list[Any] = [importlib.import_module(f"triton.{name}") for name in names]
-    interpreter, language, semantic = modules
+    interpreter, language, semantic, jit = modules
     store, patch_tensor = semantic.store, interpreter._patch_lang_tensor
 
     def store_unless_masked_off(pointer: Any, value: Any, mask: Any, *rest: Any) -> Any:
@@ -90,3 +93,13 @@ def mend_interpreter() -> None:
 
     semantic.store, interpreter._patch_lang_tensor = store_unless_masked_off, patch_tensor_for_new_numpy
     interpreter.InterpreterBuilder.get_int1_ty = lambda builder: language.int1
+    # torch imports triton early, so its library's functions were defined before interpreting was switched on.
+    interpreted = functools.cache(interpreter.InterpretedFunction)
+    jit.JITFunction.__call__ = lambda function, *args, **kwargs: interpreted(function.fn)(*args, **kwargs)
+
+
+def interpret_library(libdevice: Any) -> None:
+    """The chip's maths library cannot be interpreted. Where triton has the same function itself, use that."""
+    math = importlib.import_module("triton.language.math")
+    for name in ("rsqrt", "sqrt", "exp", "log", "erf", "sin", "cos", "floor", "ceil"):
+        setattr(libdevice, name, lambda x, name=name: getattr(math, name)(x))

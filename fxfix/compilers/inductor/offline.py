@@ -23,7 +23,7 @@ from torch._inductor import config
 from torch._inductor.codegen import common
 from torch._inductor.graph import GraphLowering
 
-from fxfix.compilers.inductor.interpreter import Bench, Launcher, mend_interpreter
+from fxfix.compilers.inductor.interpreter import Bench, Launcher, interpret_library, mend_interpreter
 from fxfix.errors import CompilerUnavailable
 
 _CHIP = "Ascend910B2C"
@@ -145,7 +145,9 @@ def _generate_for_cpu(has_runtime_package: bool) -> Bench:
     if has_runtime_package:
         heuristics = _module("torch_npu._inductor.runtime.triton_heuristics")
         _module("torch_npu._inductor.lowering_patch")._uses_device_lowering = lambda *args, **kwargs: True
-        _module("torch_npu._inductor.runtime.triton_helpers").extension = MagicMock()  # newer than triton-ascend 3.2.0
+        helpers = _module("torch_npu._inductor.runtime.triton_helpers")
+        helpers.extension = MagicMock()  # newer than triton-ascend 3.2.0
+        interpret_library(helpers.libdevice)
     else:
         heuristics = _module("torch_npu._inductor.npu_triton_heuristics")
         common.register_device_op_overrides("cpu", common.get_device_op_overrides("npu"))

@@ -46,6 +46,8 @@ def symbolic_lengths(kernel: Any, fittings: Sequence[Fitting]) -> dict[sympy.Sym
         _check_fit(fitting, lengths)
     for node in kernel.features.scheduler_nodes():
         _check_indexing(node._body)
+    if kernel.features.is_reduction():
+        _check_reads_every_axis(kernel)
     return lengths
 
 
@@ -100,3 +102,10 @@ def _check_indexing(body: Any) -> None:
         for part in expression.atoms(sympy.core.function.Application):
             if not isinstance(part, Identity) and part.free_symbols & varying:
                 raise Unproven(f"the index {expression} would be simplified with example sizes")
+
+
+def _check_reads_every_axis(kernel: Any) -> None:
+    """The generator cannot reduce a broadcast value. With static sizes, inductor unrolls a short reduction instead."""
+    read = {symbol for index in kernel.load_store_indexing for symbol in index.free_symbols}
+    if any(axis.symbol() not in read for axis in kernel.tiling_axis):
+        raise Unproven("a reduction reads a broadcast value")

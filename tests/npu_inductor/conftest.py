@@ -1,0 +1,44 @@
+"""These tests run torch_npu's real inductor generator, which takes over CPU tensors for the rest of the process."""
+
+from pathlib import Path
+
+import pytest
+
+from fxfix.compilers import wheel
+from fxfix.compilers.inductor import offline
+from fxfix.compilers.inductor.generator import Kind, generator_for
+
+
+@pytest.fixture(scope="session")
+def torchair():
+    """Not loaded here."""
+
+
+@pytest.fixture(scope="session")
+def installed(request, tmp_path_factory):
+    if reason := offline.missing():
+        pytest.skip(reason)
+    if any(Path(__file__).parent not in item.path.parents for item in request.session.items):
+        pytest.skip("the generator needs a process of its own: run pytest tests/npu_inductor")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
+        yield offline.install(wheel.find())
+
+
+@pytest.fixture(autouse=True)
+def bench(installed):
+    installed.clear()
+    installed.tiling = 0
+    return installed
+
+
+@pytest.fixture
+def faulty(bench):
+    if (kind := generator_for(["cpu"]).kind) is not Kind.FAULTY:
+        pytest.skip(f"this generator is {kind.value}")
+
+
+@pytest.fixture
+def mended(bench):
+    if (kind := generator_for(["cpu"]).kind) is not Kind.MENDED:
+        pytest.skip(f"this generator is {kind.value}")
