@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from fxfix.compilers import adapter_for, fake_kernels
@@ -41,6 +42,8 @@ class Backend:
         # Asking torch_npu for the chip opens the device, so this waits until there is a graph to compile.
         target = self._options.target or Target.detect()
         self.report.target = str(target)
+        if not hasattr(torch, "npu") and not self.report.notes:
+            self._recorder.note("Nothing ran on an NPU: other tensors stood for the target's.")
         return Pipeline(self._options, target, self._recorder, self._survey)
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Runner:

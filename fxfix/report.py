@@ -37,13 +37,18 @@ class Event:
         return _describe([self])
 
 
-def _describe(alike: list[Event]) -> str:
+def _entry(alike: list[Event]) -> tuple[str, dict[str, str]]:
+    """A title and labelled lines, for events that differ only in their values."""
     event = alike[0]
     count = f" x{len(alike)}" if len(alike) > 1 else ""
-    lines = [f"{event.kind}: {event.operator}{count}" + (f" [{event.fault}]" if event.fault else "")]
+    title = f"{event.kind}: {event.operator}{count}" + (f" [{event.fault}]" if event.fault else "")
     rows = {"at": event.source, "why": event.reason, "with": _values(alike), "fxfix": event.action}
-    lines += [f"    {label + ':':7}{text}" for label, text in rows.items() if text]
-    return "\n".join(lines)
+    return title, {label: text for label, text in rows.items() if text}
+
+
+def _describe(alike: list[Event]) -> str:
+    title, rows = _entry(alike)
+    return "\n".join([title, *(f"    {label + ':':7}{text}" for label, text in rows.items())])
 
 
 def _values(alike: list[Event]) -> str:
@@ -67,19 +72,15 @@ class Report:
         return json.dumps(self.to_dict(), indent=2)
 
     def to_html(self) -> str:
-        def row(cell: str, *texts: str | None) -> str:
-            style = 'style="text-align:left;vertical-align:top"'
-            return f"<tr>{''.join(f'<{cell} {style}>{html.escape(text or str())}</{cell}>' for text in texts)}</tr>"
-
-        rows = [
-            row("td", e.kind, e.operator, str(len(alike)), e.fault, e.reason, _values(alike), e.action, e.source)
-            for alike in self._groups()
-            for e in alike[:1]
-        ]
-        head = row("th", "What", "Operator", "Nodes", "Fault", "Why", "Values", "fxfix", "Source")
-        table = f"<table>{head}{''.join(rows)}</table>" if rows else ""
-        closing = "".join(f"<p>{html.escape(line)}</p>" for line in self._closing())
-        return f"<div><p><b>{html.escape(self._headline())}</b></p>{table}{closing}</div>"
+        left, lines = 'style="text-align:left;vertical-align:top"', []
+        for title, rows in map(_entry, self._groups()):
+            lines.append(f'<tr><th colspan="2" {left}>{html.escape(title)}</th></tr>')
+            lines += [
+                f"<tr><td {left}>{label}</td><td {left}>{html.escape(row)}</td></tr>" for label, row in rows.items()
+            ]
+        table = f"<table>{''.join(lines)}</table>" if lines else ""
+        closing = html.escape("\n".join(self._closing()))
+        return f'<div><p><b>{html.escape(self._headline())}</b></p>{table}<p style="white-space:pre-wrap">{closing}</p></div>'
 
     def _repr_html_(self) -> str:
         return self.to_html()
