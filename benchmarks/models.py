@@ -1,9 +1,4 @@
-"""24 real architectures, tiny and with random weights, through plain torchair and through fxfix.
-
-    python -m benchmarks.models [NAME ...]
-
-Nothing runs on an NPU: torchair's real converters build each GE graph, and the CPU computes it.
-"""
+"""24 real architectures, tiny and with random weights. `run_models.py` measures them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -75,7 +70,7 @@ class LogMel(nn.Module):
 def _built(model: str, **settings: Any) -> nn.Module:
     model_class = getattr(transformers, model)
     config = model_class.config_class(**settings)
-    config._attn_implementation, config.use_cache = "eager", False
+    config.use_cache = False
     return model_class(config)
 
 
@@ -203,3 +198,17 @@ MODELS: dict[str, Callable[[], Case]] = {
         _text(),
     ),
 }
+
+
+def build(name: str, eager_attention: bool = True) -> Case:
+    """A model and its inputs, the same each time. By default transformers picks `scaled_dot_product_attention`."""
+    torch.manual_seed(0)
+    model, inputs = MODELS[name]()
+    for module in model.modules() if eager_attention else ():
+        if isinstance(module, transformers.PreTrainedModel):
+            module.config._attn_implementation = "eager"
+    return model, inputs
+
+
+def has_sdpa(model: nn.Module) -> bool:
+    return isinstance(model, transformers.PreTrainedModel) and model.config._attn_implementation == "sdpa"
