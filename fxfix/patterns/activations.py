@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxfix.patterns.calls import lowers_without
 from fxfix.patterns.fault import GE, Call, Documented, Example, Fault, ReadInSource, Reported, Scope
 from fxfix.patterns.toolkit import aten, widened
 from fxfix.patterns.unconverted import unconverted
@@ -37,7 +38,7 @@ def broadcast_first(grad_output: Tensor, x: Tensor, min_val: float, max_val: flo
 GELU_EXACT = Fault(
     "gelu_exact",
     when=lambda approximate: approximate == "none",
-    mended=lambda call: _avoids(call, "Gelu", "GeluGrad"),
+    mended=lambda call: lowers_without(call, "Gelu", "GeluGrad"),
     opt_in=True,  # the cure is several kernels in place of one, in every transformer
     reason="the converter ignores `approximate`, so the exact GELU runs in its tanh form, off by up to 5e-4",
     applies=Scope(routes={GE}),
@@ -47,11 +48,6 @@ GELU_EXACT = Fault(
     ],
     examples=[Example(F.gelu, lambda: [torch.randn(4, 9, requires_grad=True)])],
 )
-
-
-def _avoids(call: Call, *ge_types: str) -> bool:
-    lowered = call.lowered()
-    return lowered is not None and not any(op.type in ge_types for op in lowered)
 
 
 def _normal_cdf(x: Tensor) -> Tensor:

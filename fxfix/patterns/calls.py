@@ -1,6 +1,8 @@
-"""Call an operator again, for cures that serve many operators and change only some arguments."""
+"""What conditions and cures do with a whole call."""
 
 from typing import Any
+
+from fxfix.patterns.fault import Call
 
 
 def call_with(op: Any, /, **arguments: Any) -> Any:
@@ -9,3 +11,9 @@ def call_with(op: Any, /, **arguments: Any) -> Any:
     if "x" in arguments and "x" not in names:
         arguments["self" if "self" in names else "input"] = arguments.pop("x")
     return op(**arguments)
+
+
+def lowers_without(call: Call, *ge_types: str) -> bool:
+    """Is the call seen to convert, and to none of these GE operators?"""
+    lowered = call.lowered()
+    return lowered is not None and not any(op.type in ge_types for op in lowered)

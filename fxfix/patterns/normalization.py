@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxfix.patterns.calls import lowers_without
 from fxfix.patterns.fault import BEFORE_A5, GE, Call, Example, Fault, ReadInSource, Reported, Scope, Trigger
 from fxfix.patterns.toolkit import along, aten, widened
 from fxfix.patterns.unconverted import unconverted
@@ -16,7 +17,7 @@ INSTANCE_NORM = Fault(
     "instance_norm",
     op=aten._native_batch_norm_legit.no_stats,
     when=lambda training: training,
-    mended=lambda call: call.lowered() is not None and not _lowers_to(call, "INTrainingReduceV2"),
+    mended=lambda call: lowers_without(call, "INTrainingReduceV2"),
     trigger=Trigger.EITHER,
     reason="instance norm, and batch norm without running statistics, convert on A5 only",
     applies=Scope(routes={GE}, families=BEFORE_A5),
@@ -47,7 +48,7 @@ BATCH_NORM_BACKWARD = Fault(
     "batch_norm_backward",
     op=aten.native_batch_norm_backward.default,
     when=lambda train: train,
-    mended=lambda call: call.lowered() is not None and not _lowers_to(call, "BNTrainingReduceGrad"),
+    mended=lambda call: lowers_without(call, "BNTrainingReduceGrad"),
     reason="the converter takes the saved inverse deviation for the variance",
     applies=Scope(routes={GE}, families=BEFORE_A5),
     evidence=ReadInSource("torchair, ge_converter/aten/native_batch_norm_backward.py"),
@@ -59,10 +60,6 @@ NORMS = unconverted(
     "weight norm's backward, or the batch norms that update their statistics in place",
     Example(torch._weight_norm, lambda: [torch.randn(size, requires_grad=True) for size in [(4, 3, 5), (4, 1, 1)]]),
 )
-
-
-def _lowers_to(call: Call, ge_type: str) -> bool:
-    return any(op.type == ge_type for op in call.lowered() or ())
 
 
 def _keeps_statistics_apart(call: Call) -> bool:
@@ -85,11 +82,11 @@ def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
 def _moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each channel's mean and variance, and the input less its mean."""
     axes, x = _all_but(1, x), widened(x)
-    rough = x.mean(axes, keepdim=True)
+    mean = x.mean(axes, keepdim=True)
     # A mean far above the spread is rounded by a share of that spread. What is left over has a mean that is not.
-    rest = (x - rough).mean(axes, keepdim=True)
-    centred = x - rough - rest
-    return rough + rest, (centred * centred).mean(axes, keepdim=True), centred
+    centred = x - mean
+    centred = centred - centred.mean(axes, keepdim=True)
+    return mean, (centred * centred).mean(axes, keepdim=True), centred
 
 
 def _scaled(centred: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -87,6 +87,7 @@ def multi_head_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    embed_dim: int,
     num_head: int,
     qkv_weight: Tensor,
     qkv_bias: Tensor,
@@ -100,7 +101,7 @@ def multi_head_attention(
     """Write it out as the slow path does."""
     projections = zip((query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3), strict=True)
     q, k, v = (F.linear(*parts).unflatten(2, (num_head, -1)).transpose(1, 2) for parts in projections)
-    scores = (q * int(q.shape[-1]) ** -0.5) @ k.mT
+    scores = (q * (embed_dim // num_head) ** -0.5) @ k.mT
     if mask is not None:  # the kernel hides wherever the mask is not zero, whatever its dtype
         is_padding = mask_type == 1 and mask.dim() == 2
         scores = scores.masked_fill((mask[:, None, None] if is_padding else mask).bool(), -torch.inf)
@@ -115,7 +116,7 @@ def encoder_layer(src: Tensor, num_heads: int, use_gelu: bool, norm_first: bool,
 
     def attend(x: Tensor) -> Tensor:
         names = ("qkv_weight", "qkv_bias", "proj_weight", "proj_bias", "mask", "mask_type")
-        return multi_head_attention(x, x, x, num_heads, *(given[name] for name in names))[0]
+        return multi_head_attention(x, x, x, given["embed_dim"], num_heads, *(given[name] for name in names))[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         x = F.linear(x, given["ffn_weight_1"], given["ffn_bias_1"])

@@ -61,9 +61,14 @@ class Attention:
         )
 
     @property
-    def _scale(self) -> float:
-        # A float from a symbolic size would need converters of its own, and a head's width never varies.
-        return 1 / math.sqrt(int(self.query.shape[-1]) or 1) if self.scale is None else self.scale
+    def _scale(self) -> float | Tensor:
+        width = self.query.shape[-1]
+        if self.scale is not None:
+            return self.scale
+        if is_static(width):
+            return 1 / math.sqrt(width or 1)
+        # torchair has few converters for a float that is computed from a symbolic size.
+        return torch.full((), width, dtype=torch.float32, device=self.query.device).rsqrt()
 
     def _scaled_query(self, rows: slice) -> Tensor:
         return widened(self.query[..., rows, :]) * self._scale
