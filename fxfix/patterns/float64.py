@@ -12,13 +12,11 @@ from fxfix.patterns.toolkit import aten
 
 NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 # What dynamo makes of the arithmetic on a Python float, which it passes in as a 0-d float64 tensor on the CPU.
-_SCALAR_ARITHMETIC = {
-    "prims.convert_element_type",
-    *(
-        f"aten.{name}"
-        for name in ["_to_copy", "scalar_tensor", "add", "sub", "mul", "div", "true_divide", "neg", "pow"]
-    ),
-}
+_SCALAR_NAMES = (
+    "_to_copy scalar_tensor add sub mul div true_divide neg abs pow square reciprocal sqrt exp log log2 floor ceil"
+    " trunc round minimum maximum sin cos tan asin acos atan sinh cosh tanh"
+)
+_SCALAR_ARITHMETIC = {"prims.convert_element_type", *(f"aten.{name}" for name in _SCALAR_NAMES.split())}
 
 
 def _is_double(call: Call) -> bool:
