@@ -160,7 +160,7 @@ def _as_older(name: str, given: Mapping[str, Any], *tensors: str) -> tuple[Any, 
 
     def restored(result: Tensor, like: Tensor) -> Tensor:
         if layout == "BSND":
-            return result.unflatten(2, (like.shape[2], -1))
+            return torch.unflatten(result, 2, (like.shape[2], -1))
         return result.transpose(0, 1) if layout == "SBH" else result
 
     return getattr(torch.ops.npu, name).default(**arguments), restored
@@ -252,7 +252,7 @@ def _hashed_dropout(query: Tensor, key: Tensor, keep_prob: float, state: Tensor)
     columns = _scrambled(key.shape[2], state[1])
 
     def factors(rows: slice) -> Tensor:
-        draws = (slope[:, :, rows] * columns + offset[:, :, rows]) % _PRIME
+        draws: Tensor = (slope[:, :, rows] * columns + offset[:, :, rows]) % _PRIME
         return (draws < int(keep_prob * _PRIME)).float() / keep_prob
 
     return factors

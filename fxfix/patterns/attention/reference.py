@@ -52,7 +52,7 @@ def _kernel(name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
 
 def attend(
     query: Tensor, key: Tensor, value: Tensor, head_num: int, input_layout: str, scale: float, **given: Any
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """The output, and each query's highest score and sum of exponentials. Dropout is left out."""
     axes = input_layout.upper().replace("H", "ND")
     if "H" in input_layout.upper():
