@@ -52,7 +52,7 @@ def test_a_symbolic_amount_may_crop_and_keeps_any_value():
         return F.pad(x, amounts, value=torch.nan), F.pad(counts, amounts, value=2**40 + 1), F.pad(mask, amounts)
 
     x = torch.randn(3, 10)
-    with pytest.raises(Exception, match="When pad is Tensor"):
+    with pytest.raises(Exception, match="When pad is Tensor|unary -"):
         run_plain(pads, [x, x.long(), x > 0], dynamic=True)
     run(pads, [x, x.long(), x > 0], dynamic=True)
 

@@ -151,3 +151,18 @@ def test_fractional_pools_and_unpooling_equal_eager():
         inputs = [awkward(2, 3, 11, 9), awkward(2, 3, 7, 8, 9), torch.rand(2, 3, 3)]
         assert_cures_equal_eager(MAX_POOL_UNCONVERTED, pools, inputs)
     run(pools, inputs)
+
+
+def test_indices_that_a_custom_function_saves_count_as_used():
+    class Pool(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            values, indices = F.max_pool2d(x, 2, return_indices=True)
+            ctx.save_for_backward(indices)
+            return values
+
+        @staticmethod
+        def backward(ctx, grad):
+            return F.max_unpool2d(grad, *ctx.saved_tensors, 2)
+
+    assert "max_pool_indices" in run(lambda x: Pool.apply(x), [torch.rand(2, 3, 6, 8, requires_grad=True)]).faults

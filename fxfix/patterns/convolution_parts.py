@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxfix.patterns.resampling import FEW, add_taps, placed, read_taps, total
 from fxfix.patterns.toolkit import along, aten, pad_axis, widened
@@ -168,7 +169,7 @@ def convolve(parts: Sequence[Part], x: Tensor, weight: Tensor, bias: Tensor | No
         x, weight, bias = widened(x), widened(weight), None if bias is None else widened(bias)
 
     def convolution(part: Part, x: Tensor, bias: Tensor | None = None) -> Any:
-        return aten.convolution(x, part.read_weight(weight), bias, *_settings_of(part, **settings))
+        return aten.convolution(*_dense(x, part.read_weight(weight)), bias, *_settings_of(part, **settings))
 
     if transposed:
         result = _long_sum(parts, [convolution(part, part.read_short(x)) for part in parts])
@@ -192,7 +193,7 @@ def convolve_backward(
     def backward(part: Part) -> Any:
         sides = [part.read_short(short), part.read_long(long)][:: -1 if transposed else 1]
         rest = *_settings_of(part, **settings), [*output_mask[:2], False]
-        return aten.convolution_backward(*sides, part.read_weight(weight), None, *rest)
+        return aten.convolution_backward(*_dense(*sides, part.read_weight(weight)), None, *rest)
 
     of_x, of_weight, _ = zip(*map(backward, parts), strict=True)
     if output_mask[0]:
@@ -205,6 +206,15 @@ def convolve_backward(
 
 def bias_gradient(grad_output: Tensor) -> Tensor:
     return widened(grad_output).sum([0, *range(2, grad_output.dim())]).to(grad_output.dtype)
+
+
+def _dense(*operands: Tensor) -> list[Tensor]:
+    """On operands that look channels-last, a kernel and its fake may lay the result out differently, and views fail."""
+    return [x if _has_plain_strides(x) else x.clone(memory_format=torch.contiguous_format) for x in operands]
+
+
+def _has_plain_strides(x: Tensor) -> bool:
+    return all(statically_known_true(x.stride(axis) == math.prod(x.shape[axis + 1 :])) for axis in range(x.dim()))
 
 
 def _adds_up(parts: Sequence[Part]) -> bool:
