@@ -5,8 +5,11 @@ import torch
 import torch.nn.functional as F
 from support import run, run_plain
 from torch import inf, nan
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fxfix
+from fxfix.compilers import fake_kernels
 from fxfix.passes.nodes import calls, tensors_in, value_of
 from fxfix.patterns.complex_indexing import COMPLEX_INDEXING
 from fxfix.patterns.fault import operator_name
@@ -157,3 +160,10 @@ def test_a_double_precision_view_is_not_narrowed():
     with pytest.warns(fxfix.FallbackWarning):
         result = run(lambda x: torch.view_as_complex(x.double() / 3) * 2, [torch.randn(3, 2)], whole=False)
     assert "Complex" not in result.ge_types
+
+
+def test_a_view_keeps_its_shape_under_every_torchair():
+    """torchair 2.6 replaces the fake kernel by one that keeps the last axis."""
+    fake_kernels.install()
+    with FakeTensorMode(), enable_python_dispatcher():
+        assert torch.view_as_complex(torch.empty(11, 13, 2)).shape == (11, 13)

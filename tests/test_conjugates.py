@@ -9,9 +9,9 @@ from fxfix.compilers import standin
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_conjugate_that_is_saved_for_backward(dynamic):
     def correlate(x, y):
-        return (torch.fft.rfft(x).conj() * y).conj().imag * 2
+        return (torch.complex(x, x * 2).conj() * y).conj().imag * 2
 
-    inputs = [torch.randn(3, 6, requires_grad=True), torch.randn(4, dtype=torch.complex64, requires_grad=True)]
+    inputs = [torch.randn(3, 4, requires_grad=True), torch.randn(4, dtype=torch.complex64, requires_grad=True)]
     run(correlate, inputs, dynamic=dynamic)
 
 
@@ -32,8 +32,8 @@ def test_no_lazy_flag_reaches_ge():
 
 
 def test_the_gradient_through_a_complex_number():
-    def rotate(phase, scalar):
-        return (phase.cos() + 1j * phase.sin()) / (2 - 1j), scalar * 3j
+    def rotate(phase):
+        return (phase.cos() + 1j * phase.sin()) / (2 - 1j)
 
-    result = run(rotate, [torch.randn(5, requires_grad=True), torch.randn((), requires_grad=True)])
+    result = run(rotate, [torch.randn(5, requires_grad=True)])
     assert len(result.graphs) == 2

@@ -7,13 +7,17 @@ from support import run, run_plain
 from torch import fft
 
 import fxfix
-from benchmarks.models import MODELS
 from fxfix.patterns.dft import Transform, multiply_by_tables
 
 REPORTED_SIZES = [320, 480, 512, 640, 960, 1024, 1920, 2048, 4096]
 NORMS = ["backward", "ortho", "forward"]
 # A float32 FFT's rounding error grows with its largest output, and any two algorithms differ by as much.
 ROUNDING = {"rtol": 1e-5, "atol": 1e-4}
+
+
+needs_symbolic_real_ffts = pytest.mark.skipif(
+    torch.__version__ < (2, 7), reason="this torch cannot trace a real FFT of a tensor with symbolic sizes"
+)
 
 
 def complex_randn(*shape, requires_grad=False):
@@ -90,6 +94,7 @@ def test_stft_settings():
     run(transforms, [*inputs, complex_randn(2, 21, 9, requires_grad=True)], **ROUNDING)
 
 
+@needs_symbolic_real_ffts
 def test_a_round_trip_trains_at_any_length_with_one_graph():
     inputs = [[torch.randn(2, n, requires_grad=True), torch.hann_window(2048)] for n in (8192, 9000, 12345)]
     result = run(round_trip, *inputs, dynamic=True, **ROUNDING)
@@ -97,13 +102,17 @@ def test_a_round_trip_trains_at_any_length_with_one_graph():
     assert cures(result) == {"fourier_tables"}
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=needs_symbolic_real_ffts)])
 @pytest.mark.parametrize("name", ["Vocos-istft", "Vocos-fold", "LogMel"])
 def test_audio_models_are_one_graph(name, dynamic):
+    pytest.importorskip("transformers")  # the other models in that file need it
+    from benchmarks.models import MODELS
+
     model, inputs = MODELS[name]()
     assert len(run(model.eval().requires_grad_(False), inputs, dynamic=dynamic).graphs) == 1
 
 
+@needs_symbolic_real_ffts
 def test_a_symbolic_length_is_not_pinned():
     def both_ways(x):
         return fft.irfft(fft.rfft(x, norm="ortho") * 2, x.shape[-1])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from test_fourier import ROUNDING, needs_symbolic_real_ffts
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, GraphModule
 
@@ -18,7 +19,6 @@ SCHEMAS = [
     "fft_r2c_backward(Tensor grad, int[] dim, int normalization, bool onesided, int last_dim_size) -> Tensor",
     "fft_c2r_backward(Tensor grad, int[] dim, int normalization) -> Tensor",
 ]
-ROUNDING = {"rtol": 1e-5, "atol": 1e-4}
 
 
 def gradient(function, x, grad):
@@ -58,6 +58,7 @@ def test_stft_backward(npu, shape, dtype, settings):
     torch.testing.assert_close(actual, gradient(lambda x: aten.stft.default(x, *settings), x, grad), **ROUNDING)
 
 
+@needs_symbolic_real_ffts
 def test_stft_backward_with_symbolic_sizes(npu):
     x, window = torch.randn(3, 90), torch.hann_window(16)
     grad = torch.randn(3, 9, 15, dtype=torch.complex64)

@@ -158,6 +158,7 @@ def test_the_fake_kernel_matches_the_real_one_without_decomposing(monkeypatch):
 
 
 def test_the_fake_kernel_refuses_bad_arguments():
+    fake_kernels.install()
     with FakeTensorMode():
         with pytest.raises(ValueError, match="step is 0"):
             unfold_backward(torch.empty(4, 4), [10], 0, 4, 0)

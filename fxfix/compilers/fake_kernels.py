@@ -9,7 +9,9 @@ import torch._decomp
 import torch._refs
 import torch._subclasses.fake_impls
 from torch import Tensor
+from torch._dispatch.python import no_python_dispatcher
 from torch._prims_common import canonicalize_dim
+from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 
 from fxfix.compilers.adapter import private
 
@@ -41,6 +43,16 @@ def _istft(*args: Any, **kwargs: Any) -> Any:
     half = half.narrow(-2, 0, n_fft // 2 + 1)
     whole = torch.cat([half, half.narrow(-2, 1, n_fft // 2).flip(-2).conj_physical()], -2)
     return reference(**call.arguments | {"input": whole, "onesided": False, "return_complex": True}).real.clone()
+
+
+def _view_as_complex(mode: Any, op: Any, x: Tensor) -> Any:
+    """Go around torchair 2.6's kernel, which keeps the last axis. Where there is no such kernel, this does nothing."""
+    kernel = op.py_kernels.get(torch._C.DispatchKey.Meta)
+    if "torchair" not in getattr(kernel, "__module__", ""):
+        return NotImplemented
+    with in_kernel_invocation_manager(mode), no_python_dispatcher():
+        view = op(x)
+    return mode.fake_tensor_converter.from_meta_and_device(mode, view, x.device)
 
 
 def _stft_backward(grad_output: Tensor, x: Tensor, *settings: Any) -> Tensor:
@@ -78,7 +90,9 @@ def install() -> None:
     op = torch.ops.aten.unfold_backward.default
     # The first entry stops fake tensors from running the decomposition. The second is what they run instead.
     private(torch._decomp, "meta_table")[op] = _unfold_backward
-    private(torch._subclasses.fake_impls, "op_implementations_dict")[op] = _on_fake_tensors
+    fake_only = private(torch._subclasses.fake_impls, "op_implementations_dict")
+    fake_only[op] = _on_fake_tensors
+    fake_only.setdefault(torch.ops.aten.view_as_complex.default, _view_as_complex)
     for name, kernel in _NPU_DERIVATIVES.items():
         if _lacks_fake_kernel(f"npu::{name}"):
             _npu_library.impl(name, kernel, "Meta")

@@ -27,7 +27,9 @@ def parts_of(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def from_parts(real: Tensor, imaginary: Tensor) -> Tensor:
-    return torch.view_as_complex(torch.stack(torch.broadcast_tensors(real, imaginary), -1).contiguous())
+    real, imaginary = torch.broadcast_tensors(real, imaginary)
+    # Flat, because with more axes `stack` may choose a channels-last layout, which the view refuses.
+    return torch.view_as_complex(torch.stack([real.flatten(), imaginary.flatten()], -1)).view(real.shape)
 
 
 def _part(value: Any, index: int) -> Any:

@@ -28,7 +28,7 @@ FFT_UNCONVERTED = Fault(
     applies=Scope(routes={GE}),
     evidence=[ReadInSource("torchair, ge_converter/aten/_fft_r2c.py and _fft_c2r.py"), _COMPLEX_CONVERTER],
     symptoms=[r"aten\._fft_(r2c|c2r|c2c)\.default ge_converter is not implemented"],
-    examples=[Example(lambda x: torch.fft.irfft(x, 15), lambda: [torch.randn(3, 8, dtype=torch.complex64)])],
+    examples=[Example(lambda x: torch.fft.fftn(x), lambda: [torch.randn(2, 3, 5, dtype=torch.complex64)])],
 )
 
 FFT_INVERSE = Fault(

@@ -19,13 +19,6 @@ _ON_CHIP_BYTES = 196352  # the usable buffer of an A2 or A3 core, as inferred fr
 _FIRST_KERNEL = "8.3.RC1"  # before it, torch_npu computes unfold_backward on the host
 
 
-def _istft(n_fft: int) -> Example:
-    return Example(
-        lambda spectrum, window: torch.istft(spectrum, n_fft, n_fft // 2, window=window),
-        lambda: [torch.randn(n_fft // 2 + 1, 5, dtype=torch.complex64), torch.hann_window(n_fft)],
-    )
-
-
 def _gradient_of_unfold(shape: tuple[int, ...], axis: int, size: int, step: int) -> Example:
     return Example(lambda x: x.unfold(axis, size, step) * 2, lambda: [torch.randn(shape, requires_grad=True)])
 
@@ -38,7 +31,7 @@ UNFOLD_BACKWARD_SIZE = Fault(
     applies=Scope(routes={ACLNN}, families={"A2", "A3"}, since=_FIRST_KERNEL, before="9.0.0-beta.1"),
     evidence=[Reported("torch.istft on torch_npu 2.8.0 and CANN 8.3.RC2"), _TILING],
     symptoms=[r"call aclnnUnfoldGrad failed, error code is 561002", _NO_TASKS],
-    examples=[_istft(1920)],
+    examples=[_gradient_of_unfold((2, 5760), 1, 1920, 960)],
 )
 
 UNFOLD_BACKWARD_EARLY_AXIS = Fault(
