@@ -107,13 +107,3 @@ def put_flat(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tens
 def take_flat(x: Tensor, index: Tensor) -> Tensor:
     """Select from the flattened tensor."""
     return x.flatten().index_select(0, _wrapped(index.flatten(), x.numel())).reshape(index.shape)
-
-
-@INDEXING.cure_for("aten.embedding_renorm.default")
-def renorm_the_rows_read(x: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
-    """Scale the rows that are looked up, and write them back. Duplicates write the same row."""
-    index = _wrapped(indices.flatten(), x.shape[0])
-    rows = widened(x.index_select(0, index))
-    norms = torch.linalg.vector_norm(rows, norm_type, 1, keepdim=True)
-    scaled = torch.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
-    return _put_along(x, 0, index, scaled.to(x.dtype), accumulate=False)

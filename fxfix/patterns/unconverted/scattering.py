@@ -106,7 +106,7 @@ def histogram_by_search(x: Tensor, bins: Tensor, weight: Tensor | None, density:
     if bins.shape[0] < 2:
         raise Decline("there is no bin")
     values = x.flatten()
-    bin_of = torch.searchsorted(bins, values, right=True) - 1
+    bin_of = torch.bucketize(values, bins, right=True) - 1
     counts = _counted(x, bin_of, (values >= bins[0]) & (values <= bins[-1]), bins.shape[0] - 1, weight)
     return counts / counts.sum() / bins.diff() if density else counts, bins
 
