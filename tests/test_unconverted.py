@@ -168,7 +168,7 @@ def test_special_functions_hold_their_relative_accuracy():
 
 
 def test_double_precision_is_not_given_a_float32_polynomial():
-    result = run(lambda x: x.lgamma() * 2, [torch.rand(9, dtype=torch.float64)], whole=False)
+    result = run(lambda x: x.lgamma(), [torch.rand(9, dtype=torch.float64)], whole=False)
     assert result.outside == ["aten.lgamma.default"]
 
 
