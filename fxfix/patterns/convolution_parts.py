@@ -164,7 +164,7 @@ def _runs(length: int, most: int) -> list[tuple[int, int]]:
 
 
 def convolve(parts: Sequence[Part], x: Tensor, weight: Tensor, bias: Tensor | None, **settings: Any) -> Tensor:
-    dtype, transposed = x.dtype, settings["transposed"]
+    dtype, transposed, axis = x.dtype, settings["transposed"], parts[0].axis
     if _adds_up(parts) or (transposed and bias is not None):
         x, weight, bias = widened(x), widened(weight), None if bias is None else widened(bias)
 
@@ -172,35 +172,39 @@ def convolve(parts: Sequence[Part], x: Tensor, weight: Tensor, bias: Tensor | No
         return aten.convolution(*_dense(x, part.read_weight(weight)), bias, *_settings_of(part, **settings))
 
     if transposed:
-        result = _long_sum(parts, [convolution(part, part.read_short(x)) for part in parts])
+        length = axis.long + 2 * axis.padding + parts[0].slack
+        padded = total(part.write_long(convolution(part, part.read_short(x)), length) for part in parts)
+        result = padded.narrow(axis.index, axis.padding, axis.long)
         return (result if bias is None else result + along(bias, 1, result.dim())).to(dtype)
     x = _padded(parts, x)
     results = (convolution(part, part.read_long(x), bias if part is parts[0] else None) for part in parts)
-    return _short_sum(parts, list(results)).to(dtype)
+    return total(part.write_short(result) for part, result in zip(parts, results, strict=True)).to(dtype)
 
 
 def convolve_backward(
     parts: Sequence[Part], grad_output: Tensor, x: Tensor, weight: Tensor, output_mask: list[bool], **settings: Any
 ) -> list[Tensor | None]:
-    dtype, transposed = grad_output.dtype, settings["transposed"]
+    dtype, transposed, axis = grad_output.dtype, settings["transposed"], parts[0].axis
     grads: list[Tensor | None] = [None, None, bias_gradient(grad_output) if output_mask[2] else None]
     if not any(output_mask[:2]):
         return grads
     if _adds_up(parts):
         grad_output, x, weight = widened(grad_output), widened(x), widened(weight)
     long, short = (_padded(parts, grad_output), x) if transposed else (_padded(parts, x), grad_output)
-
-    def backward(part: Part) -> Any:
+    taps, of_x = [], None
+    for part in parts:  # added up as they come, so that one is alive at a time
         sides = [part.read_short(short), part.read_long(long)][:: -1 if transposed else 1]
         rest = *_settings_of(part, **settings), [*output_mask[:2], False]
-        return aten.convolution_backward(*_dense(*sides, part.read_weight(weight)), None, *rest)
-
-    of_x, of_weight, _ = zip(*map(backward, parts), strict=True)
-    if output_mask[0]:
-        grads[0] = (_short_sum if transposed else _long_sum)(parts, of_x).to(dtype)
-    if output_mask[1]:
-        taps = [part.write_weight(grad) for part, grad in zip(parts, of_weight, strict=True)]
-        grads[1] = (torch.cat(taps, parts[0].axis.index) if len(taps) > 1 else taps[0]).to(dtype)
+        found = aten.convolution_backward(*_dense(*sides, part.read_weight(weight)), None, *rest)
+        if output_mask[0]:
+            written = part.write_short(found[0]) if transposed else part.write_long(found[0], long.shape[axis.index])
+            of_x = written if of_x is None else of_x + written
+        if output_mask[1]:
+            taps.append(part.write_weight(found[1]))
+    if of_x is not None:
+        grads[0] = (of_x if transposed else of_x.narrow(axis.index, axis.padding, axis.long)).to(dtype)
+    if taps:
+        grads[1] = (torch.cat(taps, axis.index) if len(taps) > 1 else taps[0]).to(dtype)
     return grads
 
 
@@ -242,14 +246,3 @@ def _settings_of(
 def _padded(parts: Sequence[Part], long: Tensor) -> Tensor:
     axis = parts[0].axis
     return pad_axis(long, axis.index, axis.padding, axis.padding + parts[0].slack)
-
-
-def _long_sum(parts: Sequence[Part], results: Sequence[Tensor]) -> Tensor:
-    axis = parts[0].axis
-    length = axis.long + 2 * axis.padding + parts[0].slack
-    padded = total(part.write_long(result, length) for part, result in zip(parts, results, strict=True))
-    return padded.narrow(axis.index, axis.padding, axis.long)
-
-
-def _short_sum(parts: Sequence[Part], results: Sequence[Tensor]) -> Tensor:
-    return total(part.write_short(result) for part, result in zip(parts, results, strict=True))

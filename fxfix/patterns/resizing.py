@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfix.patterns.fault import ACLNN, GE, Call, Decline, Documented, Example, Fault, ReadInSource, Scope, Trigger
-from fxfix.patterns.resampling import add_at, read_at
+from fxfix.patterns.resampling import add_at, read_at, total
 from fxfix.patterns.toolkit import aten, is_static, pad_axis, widened
 
 _NEAREST = [f"{mode}{rank}d" for mode in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
@@ -183,10 +183,13 @@ def _antialiased_taps(axis: _Axis, mode: str, like: Tensor) -> tuple[Tensor, Ten
     return places.masked_fill(places >= ends, axis.length), weights / sums.masked_fill(sums == 0, 1)
 
 
-def _taps(axis: _Axis, name: str, like: Tensor) -> tuple[Tensor, Tensor]:
+def _taps(axis: _Axis, name: str, like: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Places and weights, in groups: all at once, they would read each element several times over."""
     (mode,) = re.findall("|".join(_FILTERS), name)
     places, weights = (_antialiased_taps if "_aa" in name else _smooth_taps)(axis, mode, like)
-    return places, weights[(..., *[None] * (-1 - axis.index))]
+    weights = weights[(..., *[None] * (-1 - axis.index))]
+    groups = _FILTERS[mode][0] if is_static(places.shape[0]) else 1  # a group of symbolic size might hold one tap
+    return [(places[first::groups], weights[first::groups]) for first in range(groups)]
 
 
 @RESIZE_UNCONVERTED.cure
@@ -218,8 +221,8 @@ def _resized(x: Tensor, axis: _Axis, name: str, like: Tensor) -> Tensor:
         return x
     if "nearest" in name:
         return read_at(x, axis.index, _nearest_places(axis, "exact" in name, like))
-    places, weights = _taps(axis, name, like)
-    return (read_at(pad_axis(x, axis.index, 0, 1), axis.index, places) * weights).sum(axis.index - 1)
+    x, groups = pad_axis(x, axis.index, 0, 1), _taps(axis, name, like)
+    return total((read_at(x, axis.index, places) * weights).sum(axis.index - 1) for places, weights in groups)
 
 
 def _gradient(grad: Tensor, axis: _Axis, name: str, like: Tensor) -> Tensor:
@@ -227,6 +230,6 @@ def _gradient(grad: Tensor, axis: _Axis, name: str, like: Tensor) -> Tensor:
         return grad
     if "nearest" in name:
         return add_at(grad, axis.index, _nearest_places(axis, "exact" in name, like), axis.length)
-    places, weights = _taps(axis, name, like)
-    sums = add_at(grad.unsqueeze(axis.index - 1) * weights, axis.index, places, axis.length + 1)
+    grad, groups = grad.unsqueeze(axis.index - 1), _taps(axis, name, like)
+    sums = total(add_at(grad * weights, axis.index, places, axis.length + 1) for places, weights in groups)
     return sums.narrow(axis.index, 0, axis.length)
