@@ -13,7 +13,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
 import fxfix
-from fxfix.compilers.inductor.generator import NPU_CODEGEN
+from fxfix.compilers.inductor.generator import NPU_CODEGEN, generator_for
 from fxfix.options import Options
 from fxfix.target import Target
 
@@ -52,7 +52,8 @@ def salted(patches: Mapping[str, Any], options: Options, target: Target) -> dict
     # Inductor's own key covers torch's source, but not torch_npu's.
     packages = [fxfix, *filter(None, [sys.modules.get(NPU_CODEGEN)])]
     sources = [source_digest(Path(folder)) for package in packages for folder in package.__path__]
-    salt = f"fxfix {sources} {target} {chosen} {options.strict}"
+    generators = [(found.kind.name, found.name) for found in (generator_for(["npu"]), generator_for(["cpu"]))]
+    salt = f"fxfix {sources} {generators} {target} {chosen} {options.strict}"
     return {**patches, _SLOT: _Salt(salt, passes)}
 
 
