@@ -50,7 +50,7 @@ INFERENCE = {
     "fxfix, dynamic": Setting(dynamic=True),
     "fxfix, SDPA": Setting(sdpa=True),
 }
-TRAINING = {title: replace(setting, training=True) for title, setting in INFERENCE.items()}
+TRAINING = {title: replace(setting, training=True) for title, setting in INFERENCE.items() if not setting.dynamic}
 Table = dict[str, dict[str, Result | None]]
 
 
