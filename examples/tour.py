@@ -1,6 +1,9 @@
 """What the notebooks share: the choice between an NPU and the offline front end, and pictures of graphs."""
 
+import importlib.metadata
 import importlib.util
+import subprocess
+import sys
 import warnings
 
 import matplotlib.pyplot as plt
@@ -8,7 +11,7 @@ import networkx as nx
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxfix.compilers import offline, wheel
+from fxfix.compilers import wheel
 
 ORDINARY, FAULTY, NEW, OUTSIDE = "#e8e8e8", "#f6b0a8", "#b5e0b5", "#ffdf91"
 warnings.formatwarning = lambda message, category, *where: f"{category.__name__}: {message}\n"
@@ -23,9 +26,32 @@ def start(target="A2:8.3.RC2"):
     if has_npu():
         print("Running on this machine's NPU.")
         return "npu", None, importlib.import_module("torchair")
+    from fxfix.compilers import offline
+
     torchair = offline.load(wheel.fetch(say=print))
     print(f"No NPU here. CPU tensors stand for those of an {target}, and torchair's converters are the real ones.")
     return "cpu", target, torchair
+
+
+def start_inductor():
+    """The device, and with no NPU a record of what the generator does."""
+    if has_npu():
+        print("Running on this machine's NPU.")
+        return "npu", None
+    if not any(importlib.metadata.distributions(name="triton-ascend")):
+        folder = wheel.cache_folder() / f"triton-ascend-{sys.implementation.cache_tag}"
+        if not folder.is_dir():
+            print("Installing triton-ascend into fxfix's cache, once, for its interpreter.")
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
+            subprocess.run([*pip, "triton-ascend==3.2.0", "pybind11", "pyyaml"], check=True)
+        sys.path.insert(0, str(folder))
+    from fxfix.compilers.inductor import offline as generator  # only now: inductor looks for triton as it loads
+
+    bench = generator.install(wheel.fetch(say=print))
+    print(
+        f"No NPU here. The generator is the real one of torch_npu {wheel.torch_version()}, and the CPU runs its kernels."
+    )
+    return "cpu", bench
 
 
 def attempt(function, *args):
@@ -53,8 +79,8 @@ def traced(function, *args, mode="fake"):
     return gm
 
 
-def draw(before, after, faulty=(), outside=(), label=None):
-    """Two FX graphs side by side. `faulty` and `outside` name operators; nodes that fxfix made are green."""
+def draw(before, after, faulty=(), outside=(), mended=(), label=None):
+    """Two FX graphs side by side. `faulty`, `outside` and `mended` name operators; nodes that fxfix made are green."""
     old = {_name(node) for node in before.graph.nodes}
     layouts = [_layout(gm) for gm in (before, after)]
     depth = max(len({y for _, y in places.values()}) for _, places in layouts)
@@ -65,7 +91,7 @@ def draw(before, after, faulty=(), outside=(), label=None):
         for node, place in places.items():
             if isinstance(node, tuple):
                 continue
-            colour = NEW if _name(node) not in old else ORDINARY
+            colour = NEW if _name(node) not in old or _name(node) in mended else ORDINARY
             if title == "Before" and _name(node) in faulty:
                 colour = FAULTY
             elif title == "After" and _name(node) in outside:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from fxfix import report
-from fxfix.compilers import torchair
+from fxfix.compilers import fake_kernels, torchair
 from fxfix.errors import CompilerUnavailable, OptionError, StrictError
 from fxfix.options import Options
 from fxfix.passes import nodes
@@ -35,6 +36,7 @@ class _Hook:
         self.options = Options.parse(given)
         self.config = torchair.config_for("torchair", self.options)
         self._recorder = Recorder()
+        fake_kernels.install()
 
     def cure(self, gm: GraphModule, compiler: Compiler) -> bool:
         target = self.options.target or Target.detect()
@@ -88,6 +90,8 @@ def decompositions(**options: Any) -> dict[Any, Callable[..., Any]]:
     hook = _Hook(options)
 
     def replacement(op: Any, *args: Any, **kwargs: Any) -> Any:
+        # The trace knows its tensors by weak references, which the collector would clear along with our graph.
+        vars(TracingContext.try_get() or hook).setdefault("fxfix_tensors", []).append((args, kwargs))
         with disable_proxy_modes_tracing():
             gm, inputs = graph_of_call(op, args, kwargs)
             is_changed = hook.cure(gm, torchair.advisor(hook.config))

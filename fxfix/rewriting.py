@@ -6,7 +6,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from fxfix.compilers import advisor_for
+from fxfix.compilers import advisor_for, fake_kernels
 from fxfix.errors import ModelError
 from fxfix.options import Options
 from fxfix.passes import nodes
@@ -32,6 +32,7 @@ def rewrite(
     target, recorder = parsed.target or Target.detect(), Recorder()
     recorder.report.target = str(target)
     compiler = advisor_for(parsed, recorder)
+    fake_kernels.install()
 
     def assembled(graph: GraphModule) -> Assembly:
         assembly = Assembly(graph, compiler, target, parsed)

@@ -41,8 +41,8 @@ for _op in (healthy, unconverted, sums_long_inputs, widens):
     _op.register_fake(torch.empty_like)
 
 
-@custom_op("fxfix_test::halves", mutates_args=())
-def halves(x: Tensor, lie: bool) -> list[Tensor]:
+@custom_op("fxfix_test::halves", mutates_args=(), schema="(Tensor x, bool lie) -> Tensor[]")
+def halves(x, lie):
     return [part.clone() for part in x.chunk(4 if lie else 2)]
 
 

@@ -19,6 +19,12 @@ LIES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def sizes_from_data():
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        yield
+
+
 def ops_branch(x):
     return ops.sums_long_inputs(x) + x
 

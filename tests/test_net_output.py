@@ -5,6 +5,7 @@ import warnings
 import custom_ops as ops
 import pytest
 import torch
+from cann import BROKEN, SYMBOL, Cann
 from support import run
 
 import fxfix
@@ -69,6 +70,23 @@ def test_a_later_dynamic_graph_which_ge_would_not_check_is_spared():
 
     result = run(model, inputs(), inputs(200), dynamic=None, chip={"refuse": refuse_if_static}, whole=False)
     assert result.dynamo_graphs == 2 and "DequantFp8Weight" not in result.ge_types
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_operator_whose_library_cannot_load_is_outside_from_the_start(tmp_path, monkeypatch, dynamic):
+    cann = Cann(tmp_path, monkeypatch)
+    cann.vendor("sound", types=["Healthy"])
+    assert run(model, inputs(), dynamic=dynamic).outside == []
+    cann.vendor("customize", BROKEN, types=["DequantFp8Weight"])
+    result = run(model, inputs(), dynamic=dynamic, whole=False)
+    assert result.outside == [DEQUANT] and SYMBOL in result.report.events[0].reason
+    assert "Healthy" in result.ge_types
+
+
+def test_a_broken_library_that_lists_no_operators_puts_only_custom_ones_outside(tmp_path, monkeypatch):
+    Cann(tmp_path, monkeypatch).vendor("customize", BROKEN)
+    result = run(model, inputs(), whole=False)
+    assert DEQUANT in result.outside and "Mul" in result.ge_types
 
 
 def test_with_no_custom_operator_the_error_stands():

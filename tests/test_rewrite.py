@@ -21,7 +21,7 @@ class Net(nn.Module):
 
     def forward(self, x):
         pooled = F.avg_pool1d(self.conv(x).relu_(), 100, 100, ceil_mode=True)
-        return {"pooled": pooled, "spread": pooled.roll(1, -1).var(1) + torch.fft.rfft(x[..., :8]).abs().sum()}
+        return {"pooled": pooled, "spread": pooled.roll(1, -1).var(1) + torch.fft.rfft(self.conv.weight).abs().sum()}
 
 
 def operators(gm):
