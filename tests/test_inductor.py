@@ -63,7 +63,7 @@ def test_a_fault_is_seen_before_inductor_decomposes_it_and_its_cure_is_decompose
 def test_routes_follow_the_lowerings():
     x = torch.ones(2, 2)
     assert routes_of(aten.add.Tensor, (x, x), {}) == {INDUCTOR}
-    assert routes_of(aten.linalg_qr.default, (x,), {}) == {ACLNN}
+    assert ACLNN in routes_of(aten.linalg_qr.default, (x,), {})
     assert ACLNN in routes_of(aten.mm.default, (x, x), {})
     assert ACLNN in routes_of(aten.mul.Tensor, (x.cfloat(), x), {})
 

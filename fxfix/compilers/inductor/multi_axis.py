@@ -25,8 +25,9 @@ def with_padding_masked(kernel: Any, dtype: Any, reduction: str, value: Any) -> 
     if len(axes) < 2 or isinstance(value, tuple) or all(_is_power_of_two(axis.length) for axis in axes):
         return value
     mask = " & ".join(f"{axis.name}_mask" for axis in axes)
-    neutral = constant_repr(ir.Reduction.default_value(reduction, dtype))
-    return kernel.cse.generate(kernel.compute, f"tl.where({mask}, {value}, {neutral})", dtype=value.dtype)
+    neutral: Any = ir.Reduction.default_value(reduction, dtype)
+    masked = f"tl.where({mask}, {value}, {constant_repr(neutral)})"
+    return kernel.cse.generate(kernel.compute, masked, dtype=value.dtype)
 
 
 def _is_power_of_two(length: Any) -> bool:

@@ -78,6 +78,11 @@ def specialise(gm: GraphModule, fakes: Sequence[Any], mode: FakeTensorMode) -> N
     propagation = _Propagation(gm, mode)
     propagation.propagate_dont_convert_inputs(*fakes)
     numbers = propagation.numbers
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
+        _, *branches, operands = node.args  # torch 2.6 cannot pass a branch a plain number
+        for branch in branches:
+            specialise(nodes.attribute_of(branch), [nodes.value_of(operand) for operand in operands], mode)
+        node.update_arg(3, [operand for operand in operands if operand not in numbers])
     for node in gm.graph.nodes:
         node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda source: numbers.get(source, source))
     for node in numbers:
