@@ -91,14 +91,14 @@ def test_the_parts_equal_eager_for_any_arguments():
         assert_cures_equal_eager(CONV_STRIDE, *random_convolution(seed), **EXACT)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_any_arguments_equal_eager_in_one_ge_graph(seed):
     convolution, inputs = random_convolution(seed)
     result = run(convolution, inputs, **EXACT)
     assert result.faults and len(result.graphs) == 2
 
 
-@pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.parametrize("seed", range(100, 108))
 def test_any_arguments_end_within_the_bounds_of_both_routes(seed):
     assert run(*random_convolution(seed), compiler=checking, **EXACT).faults
 

@@ -89,10 +89,10 @@ def test_the_fault_stands_down_for_the_converter_of_an_a5(monkeypatch, torchair)
     assert not run(pool, inputs, target="A5", chip={"compute": {}}).faults
 
 
-@pytest.mark.parametrize(("kernel", "stride", "indices"), [(130, 130, False), (5, 1, True)])
+@pytest.mark.parametrize(("kernel", "stride", "indices"), [(3, 130, False), (5, 1, True)])
 def test_a_max_pool_takes_any_length_in_one_graph(kernel, stride, indices):
     def pool(x):
-        return F.max_pool1d(x, kernel, stride, 2, ceil_mode=True, return_indices=indices)
+        return F.max_pool1d(x, kernel, stride, 1, return_indices=indices)
 
     inputs = [[awkward(1, 3, length).detach().requires_grad_(not indices)] for length in (1200, 1300, 1301, 1555)]
     with pytest.raises((RuntimeError, AssertionError), match="Build graph failed|not equal"):

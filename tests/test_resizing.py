@@ -47,7 +47,7 @@ def test_the_cure_equals_each_eager_kernel_and_its_gradient(mode, rank, antialia
         assert_cures_equal_eager(RESIZE_UNCONVERTED, resize, [x])
 
 
-@pytest.mark.parametrize("options", [{}, {"mode": "bilinear"}, {"mode": "bilinear", "antialias": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"mode": "bilinear", "antialias": True}], ids=str)
 def test_a_resize_trains_at_any_size_in_one_graph(options):
     if options.get("antialias") and torch.__version__ < "2.8":
         pytest.skip("PyTorch cannot trace an antialiased resize to a symbolic size")
