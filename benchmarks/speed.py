@@ -13,6 +13,7 @@ import resource
 import statistics
 import sys
 import time
+import tracemalloc
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -172,33 +173,51 @@ def long_function(blocks):
     return function
 
 
-def measure_long(blocks):
+def measure_long(blocks, traces_memory):
     """In a process of its own, so that the peak of its memory is its own."""
     front_end()
-    x, sizes = torch.randn(2, 3, 200), []
     for count in (1, blocks):  # the first pays for the imports
+        torch._dynamo.reset()
         gc.collect()
-        backend = fxfix.backend(target=TARGET, fallback=["aten.sigmoid"])
-        memory, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
-        _, graphs = compile_once(long_function(count), {"x": x}, backend)
-        sizes = [time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory]
-    return *sizes, ge_count(graphs), len(graphs)
+        if traces_memory and count == blocks:
+            tracemalloc.start()
+        backend, start = fxfix.backend(target=TARGET, fallback=["aten.sigmoid"]), time.process_time()
+        _, graphs = compile_once(long_function(count), {"x": torch.randn(2, 3, 200)}, backend)
+    if traces_memory:
+        return tracemalloc.get_traced_memory()[1] / 2**20
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return time.process_time() - start, resident, ge_count(graphs), len(graphs)
 
 
-def scaling(rounds=3):
-    samples = {20: [], 200: []}
-    for _ in range(rounds):
-        for blocks, found in samples.items():
-            say(f"compiling {blocks * 100} nodes")
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                found.append(pool.submit(measure_long, blocks).result())
-    small, large = ([statistics.median(column) for column in zip(*found, strict=True)] for found in samples.values())
-    rows = [
-        [f"{blocks * 100:,}", pieces, f"{operators:,}", f"{seconds:.0f} s", f"{memory / 1024:.0f} MiB"]
-        for blocks, (seconds, memory, operators, pieces) in zip(samples, (small, large), strict=True)
-    ]
-    rows.append(["Ratio (aim: 12)", "", "", *(f"**{large[i] / small[i]:.1f}**" for i in (0, 1))])
-    return table(["Nodes", "GE graphs", "GE operators", "Compile", "Growth of peak memory"], rows)
+def apart(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def scaling():
+    rows, measures = [], []
+    for blocks in (20, 200):
+        say(f"compiling {blocks * 100} nodes")
+        samples = [apart(measure_long, blocks, False) for _ in range(3)]
+        seconds, resident, operators, pieces = map(statistics.median, zip(*samples, strict=True))
+        heap = apart(measure_long, blocks, True)
+        measures.append((seconds, heap, resident))
+        rows.append(
+            [
+                f"{blocks * 100:,}",
+                pieces,
+                f"{operators:,}",
+                f"{seconds:.0f} s",
+                f"{heap:.0f} MiB",
+                f"{resident:.0f} MiB",
+            ]
+        )
+    rows.append(
+        ["Ratio (aim: 12)", "", "", *(f"**{large / small:.1f}**" for small, large in zip(*measures, strict=True))]
+    )
+    return table(
+        ["Nodes", "GE graphs", "GE operators", "Compile", "Peak of Python's heap", "Peak of the process"], rows
+    )
 
 
 def calls():

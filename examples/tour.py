@@ -48,9 +48,7 @@ def start_inductor():
     from fxfix.compilers.inductor import offline as generator  # only now: inductor looks for triton as it loads
 
     bench = generator.install(wheel.fetch(say=print))
-    print(
-        f"No NPU here. The generator is the real one of torch_npu {wheel.torch_version()}, and the CPU runs its kernels."
-    )
+    print(f"No NPU here. The CPU runs the kernels of torch_npu {wheel.torch_version()}'s real generator.")
     return "cpu", bench
 
 

@@ -80,7 +80,8 @@ class Report:
             ]
         table = f"<table>{''.join(lines)}</table>" if lines else ""
         closing = html.escape("\n".join(self._closing()))
-        return f'<div><p><b>{html.escape(self._headline())}</b></p>{table}<p style="white-space:pre-wrap">{closing}</p></div>'
+        headline = f"<p><b>{html.escape(self._headline())}</b></p>"
+        return f'<div>{headline}{table}<p style="white-space:pre-wrap">{closing}</p></div>'
 
     def _repr_html_(self) -> str:
         return self.to_html()
