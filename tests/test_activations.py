@@ -43,12 +43,12 @@ def test_without_the_cure_the_operands_differ():
 
 
 def test_the_gradient_that_autograd_makes_for_relu6_is_left_alone():
-    assert not run(F.relu6, [samples()]).report.events
+    assert not run(lambda x: F.relu6(x), [samples()]).report.events
 
 
 def test_plain_torchair_cannot_train_silu():
     with pytest.raises(Exception, match="silu_backward"):
-        run_plain(F.silu, [samples()])
+        run_plain(lambda x: F.silu(x), [samples()])
 
 
 @pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, True), (torch.float16, False)])
@@ -113,6 +113,7 @@ def test_gelu_stands_down_for_a_mended_converter(monkeypatch, torchair):
     assert not run(F.gelu, [torch.randn(5)], enable=["gelu_by_erf"]).faults
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 8), reason="this torchair has no converter for _safe_softmax")
 def test_a_wholly_masked_row_of_attention_is_zero():
     def attend(x, keep):
         return F.scaled_dot_product_attention(x, x, x, keep)

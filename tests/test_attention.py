@@ -97,6 +97,8 @@ KERNELS = {
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_the_kernels_of_other_devices(kernel):
     """They do not run on a CPU, so only the cure can compute them."""
+    if kernel == "overrideable" and torch.__version__ < (2, 7):
+        pytest.skip("this torch has no fake kernel for it")
     inputs, is_causal = leaves(*[(2, 3, 8, 8)] * 4), kernel in ("flash", "cudnn")
     compiled = torch.compile(KERNELS[kernel], backend=fxfix.backend(target="A2", strict=True), fullgraph=True)
     expected = evaluate(lambda q, k, v, bias: attend(q, k, v, None if is_causal else bias, 0.0, is_causal), inputs)

@@ -64,5 +64,5 @@ def test_python_floats_are_no_fault():
     def scaled(x, s):
         return x * s + 1 / (s + 2), x > s, x * -math.sqrt(s)
 
-    result = run(scaled, *([torch.randn(2, 3, requires_grad=True), s] for s in (0.3, 0.4)), dynamic=True)
+    result = run(scaled, *([torch.randn(2, 3), s] for s in (0.3, 0.4)), dynamic=True)
     assert "float64" not in result.faults

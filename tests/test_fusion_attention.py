@@ -105,7 +105,7 @@ def test_v3_reaches_the_same_kernel_in_one_graph_each_way(layout, dynamic):
     assert {"FlashAttentionScore", "FlashAttentionScoreGrad"} <= result.ge_types
 
 
-@pytest.mark.parametrize(("layout", "dynamic"), [("BNSD", False), ("BSH", True), ("SBH", False)])
+@pytest.mark.parametrize(("layout", "dynamic"), [("BNSD", True), ("BSH", False), ("SBH", False)])
 def test_without_the_older_operator_it_is_written_out(layout, dynamic):
     def modes(q, k, v, mask):
         settings = [dict(sparse_mode=2), dict(sparse_mode=3), dict(sparse_mode=4, pre_tockens=2, next_tockens=1), {}]

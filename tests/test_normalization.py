@@ -16,13 +16,20 @@ def leaf(*shape, dtype=torch.float32):
     return torch.randn(shape, dtype=dtype, requires_grad=True)
 
 
+def instance_norm(x):
+    return F.instance_norm(x)  # older dynamos cannot compile one of torch's own functions directly
+
+
 def test_plain_torchair_refuses_instance_norm():
     with pytest.raises(Exception, match="no_stats ge_converter is not implemented"):
-        run_plain(F.instance_norm, [torch.randn(2, 3, 5)])
+        run_plain(instance_norm, [torch.randn(2, 3, 5)])
 
 
 @both_ways
 def test_every_form_trains_in_one_graph_each_way(dynamic):
+    if dynamic and torch.__version__ < (2, 7):
+        pytest.skip("this torch cannot trace group norm's backward with symbolic sizes")
+
     def forms(x, weight, bias, mean, variance):
         return (
             F.instance_norm(x, weight=weight, bias=bias),
@@ -54,7 +61,7 @@ def test_instance_norm_over_the_reported_ranks(dtype):
 def test_a_large_mean_costs_no_accuracy():
     x, weights = (torch.randn(2, 3, 500) + 1e5).requires_grad_(), torch.randn(2, 3, 500)
     exact = x.detach().double().requires_grad_()
-    for norm in (F.instance_norm, lambda x: F.batch_norm(x, x.new_zeros(3), x.new_ones(3), training=True)):
+    for norm in (instance_norm, lambda x: F.batch_norm(x, x.new_zeros(3), x.new_ones(3), training=True)):
         got, want = torch.compile(norm, backend=fxfix.backend(target="A2"))(x), norm(exact)
         torch.testing.assert_close(got, want.float())
         gradients = torch.autograd.grad(got, x, weights), torch.autograd.grad(want, exact, weights.double())
@@ -64,7 +71,7 @@ def test_a_large_mean_costs_no_accuracy():
 def test_nan_and_infinity_stay_in_their_own_instance():
     x = torch.randn(2, 3, 6)
     x[0, 1, 2], x[1, 0, 0], x[1, 2] = torch.nan, torch.inf, 0
-    run(F.instance_norm, [x])
+    run(instance_norm, [x])
 
 
 def test_the_converter_does_swap_the_statistics():

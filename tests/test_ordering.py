@@ -69,6 +69,7 @@ def test_the_bound_on_sorting_integers(dtype, most):
     assert [SORT_DTYPE.when(torch.empty(n, dtype=dtype, device="meta"), 0) for n in (most, most + 1)] == [False, True]
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 8), reason="this torchair has no converter for searchsorted")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_isin_stays_in_the_graph(dynamic):
     def members(x, few, many):

@@ -38,6 +38,8 @@ def test_a_long_sequence_is_not_unrolled():
     ("layer", "shape"), [(nn.LSTM, (2, 3, 4)), (nn.GRU, (2, 3, 4)), (nn.LSTMCell, (3, 4)), (nn.GRUCell, (3, 4))]
 )
 def test_a_training_step_stays_in_the_graph(layer, shape):
+    if layer is nn.LSTM and torch.__version__ < (2, 7):
+        pytest.skip("this torch's own trace gives the final states an axis too many")
     assert len(run(layer(4, 5), [torch.randn(shape, requires_grad=True)]).graphs) == 2
 
 

@@ -88,7 +88,7 @@ def zero_masked_rows(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> T
 
 ACTIVATIONS = unconverted(
     "activation",
-    "the gradients of SiLU, Mish and the shrinking activations",
+    "the gradients of SiLU, Mish and the shrinking activations, nor in older releases Mish and CELU",
     Example(lambda x: F.silu(x) + F.mish(x), lambda: [torch.randn(4, 9, requires_grad=True)]),
 )
 
@@ -106,9 +106,26 @@ def silu_backward(grad_output: Tensor, x: Tensor, call: Call) -> Tensor:
     return (widened(grad_output) * gate * (1 + widened(x) * (1 - gate))).to(call.result.dtype)
 
 
+def _mish_gate(x: Tensor) -> Tensor:
+    return x.exp().log1p().tanh()
+
+
+@ACTIVATIONS.cure_for(aten.mish.default)
+def mish(x: Tensor) -> Tensor:
+    """Write it out, in float32."""
+    return (widened(x) * _mish_gate(widened(x))).to(x.dtype)
+
+
 @ACTIVATIONS.cure_for(aten.mish_backward.default)
 def mish_backward(grad_output: Tensor, x: Tensor, call: Call) -> Tensor:
     """Write out the derivative."""
     x = widened(x)
-    gate = x.exp().log1p().tanh()
+    gate = _mish_gate(x)
     return (widened(grad_output) * (gate + x * x.sigmoid() * (1 - gate * gate))).to(call.result.dtype)
+
+
+@ACTIVATIONS.cure_for(aten.expm1.default)
+def expm1_by_tanh(x: Tensor, call: Call) -> Tensor:
+    """Multiply tanh(x / 2) by exp(x) + 1, in which nothing cancels."""
+    x = widened(x.to(call.result.dtype))
+    return ((x * 0.5).tanh() * (x.exp() + 1)).to(call.result.dtype)

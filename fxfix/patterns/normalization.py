@@ -23,7 +23,7 @@ INSTANCE_NORM = Fault(
     applies=Scope(routes={GE}, families=BEFORE_A5),
     evidence=[Reported("CANN issue 6956"), ReadInSource("torchair, ge_converter/aten/_native_batch_norm_legit.py")],
     symptoms=[r"INTrainingReduceV2", r"_native_batch_norm_legit\S* ge_converter is not implemented"],
-    examples=[Example(F.instance_norm, lambda: [torch.randn(2, 3, 5, 4)])],
+    examples=[Example(lambda x: F.instance_norm(x), lambda: [torch.randn(2, 3, 5, 4)])],
 )
 
 BATCH_NORM_STATISTICS = Fault(
@@ -52,7 +52,7 @@ BATCH_NORM_BACKWARD = Fault(
     reason="the converter takes the saved inverse deviation for the variance",
     applies=Scope(routes={GE}, families=BEFORE_A5),
     evidence=ReadInSource("torchair, ge_converter/aten/native_batch_norm_backward.py"),
-    examples=[Example(F.instance_norm, lambda: [torch.randn(2, 3, 7, requires_grad=True)])],
+    examples=[Example(lambda x: F.instance_norm(x), lambda: [torch.randn(2, 3, 7, requires_grad=True)])],
 )
 
 NORMS = unconverted(
