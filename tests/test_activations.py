@@ -6,6 +6,7 @@ from support import run, run_plain
 
 aten = torch.ops.aten
 both_ways = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+TRACES_THROUGH_SILU = torch.__version__ < (2, 7)
 EDGES = [-torch.inf, -100, -6, -0.5, 0, 0.5, 6, 25, 100, torch.inf, torch.nan]
 
 
@@ -46,6 +47,7 @@ def test_the_gradient_that_autograd_makes_for_relu6_is_left_alone():
     assert not run(lambda x: F.relu6(x), [samples()]).report.events
 
 
+@pytest.mark.skipif(TRACES_THROUGH_SILU, reason="this torch writes out the gradient of SiLU by itself")
 def test_plain_torchair_cannot_train_silu():
     with pytest.raises(Exception, match="silu_backward"):
         run_plain(lambda x: F.silu(x), [samples()])
@@ -53,6 +55,8 @@ def test_plain_torchair_cannot_train_silu():
 
 @pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, True), (torch.float16, False)])
 def test_activations_train_in_the_graph(dtype, dynamic):
+    if dtype == torch.float16 and TRACES_THROUGH_SILU:
+        pytest.skip("this torch writes out the gradient of SiLU by itself, rounding each step to float16")
     functions = [F.silu, F.mish, F.softplus, F.celu, F.softshrink, F.hardshrink]
     inputs = [samples(dtype) for _ in functions]
     inputs[4] = inputs[4].detach().nan_to_num().requires_grad_()  # PyTorch's own trace differs from eager at NaN

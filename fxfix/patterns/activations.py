@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfix.patterns.calls import lowers_without
-from fxfix.patterns.fault import GE, Call, Documented, Example, Fault, ReadInSource, Reported, Scope
+from fxfix.patterns.fault import GE, Call, Decline, Documented, Example, Fault, ReadInSource, Reported, Scope
 from fxfix.patterns.toolkit import aten, widened
 from fxfix.patterns.unconverted import unconverted
 
@@ -127,5 +127,7 @@ def mish_backward(grad_output: Tensor, x: Tensor, call: Call) -> Tensor:
 @ACTIVATIONS.cure_for(aten.expm1.default)
 def expm1_by_tanh(x: Tensor, call: Call) -> Tensor:
     """Multiply tanh(x / 2) by exp(x) + 1, in which nothing cancels."""
+    if x.dtype == torch.float64:
+        raise Decline("the CPU computes float64 in one step")
     x = widened(x.to(call.result.dtype))
     return ((x * 0.5).tanh() * (x.exp() + 1)).to(call.result.dtype)

@@ -57,8 +57,8 @@ BATCH_NORM_BACKWARD = Fault(
 
 NORMS = unconverted(
     "norm",
-    "weight norm's backward, or the batch norms that update their statistics in place",
-    Example(torch._weight_norm, lambda: [torch.randn(size, requires_grad=True) for size in [(4, 3, 5), (4, 1, 1)]]),
+    "weight norm, or the batch norms that update their statistics in place",
+    Example(torch._weight_norm, lambda: [torch.randn(4, 3, 5), torch.randn(4, 1, 1)]),
 )
 
 

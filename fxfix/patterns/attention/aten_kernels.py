@@ -25,12 +25,18 @@ CPU_ATTENTION = Fault(
     ],
 )
 
+
+def _fast_path(x: Tensor, weight: Tensor) -> Any:
+    bias = weight.sum(1)
+    return aten._native_multi_head_attention(x, x, x, 4, 2, weight, bias, weight[:4], bias[:4])
+
+
 ATTENTION = unconverted(
     "attention",
     "the attention kernels of other devices, or the fast paths of nn.MultiheadAttention and nn.TransformerEncoderLayer",
     Example(
-        lambda x, w, b: aten._native_multi_head_attention(x, x, x, 4, 2, w, b, w[:4], b[:4]),
-        lambda: [torch.randn(2, 5, 4), torch.randn(12, 4) / 2, torch.randn(12)],
+        lambda x: _fast_path(x.view(2, 5, 4), torch.arange(48.0, device=x.device).sin().view(12, 4) / 2),
+        lambda: [torch.randn(40)],
     ),
 )
 
