@@ -1,6 +1,6 @@
 """The speed and memory figures. With no argument it measures them all, and writes them into docs/figures.md.
 
-    python -m benchmarks.speed [cures | compile | scaling | calls]
+    python -m benchmarks.speed [cures | compile | calls | istft | scaling]
 
 Nothing runs on an NPU: torchair's real converters build each GE graph, and the CPU computes the ATen graph behind it.
 """
@@ -220,6 +220,32 @@ def scaling():
     )
 
 
+def measure_round_trip(through_fxfix, dynamic):
+    if through_fxfix:
+        front_end()
+
+    def round_trip(x, window):
+        return torch.istft(torch.stft(x, 2048, 1024, window=window, return_complex=True), 2048, 1024, window=window)
+
+    backend = fxfix.backend(target=TARGET) if through_fxfix else "aot_eager"
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2))  # pays for the imports
+    inputs, start = (torch.randn(2, 48_000, requires_grad=True), torch.hann_window(2048)), time.process_time()
+    with torch.enable_grad():
+        torch.compile(round_trip, backend=backend, dynamic=dynamic)(*inputs).sum().backward()
+    return time.process_time() - start
+
+
+def round_trips():
+    rows = []
+    for dynamic in (False, True):
+        say(f"compiling stft and istft, dynamic={dynamic}")
+        ours, plain = (apart(measure_round_trip, through_fxfix, dynamic) for through_fxfix in (True, False))
+        rows.append(
+            ["dynamic" if dynamic else "static", f"{ours:.1f} s", f"{plain:.0f} s", f"**{ours / plain:.3f}**", 0.1]
+        )
+    return table(["Shapes", "fxfix and torchair", "Plain `aot_eager`", "Ratio", "Aim"], rows)
+
+
 def calls():
     torchair, rows = front_end(), []
     model, inputs = clean_model("BERT")
@@ -247,7 +273,14 @@ def machine():
     )
 
 
-SECTIONS = {"cures": cures, "compile": compile_times, "calls": calls, "scaling": scaling, "machine": machine}
+SECTIONS = {
+    "cures": cures,
+    "compile": compile_times,
+    "calls": calls,
+    "istft": round_trips,
+    "scaling": scaling,
+    "machine": machine,
+}
 
 
 def main(names):

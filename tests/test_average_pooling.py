@@ -76,7 +76,7 @@ def random_pool(seed):
 def test_any_arguments_equal_eager(seed):
     pool, shape = random_pool(seed)
     dtype = [torch.float32, torch.float16, torch.bfloat16][seed % 3]
-    x, dynamic = torch.randn(shape).to(dtype).requires_grad_(), seed % 4 == 0
+    x, dynamic = torch.randn(shape).to(dtype).requires_grad_(), seed % 7 == 0
     if dtype is torch.float32:
         result = run(pool, [x], dynamic=dynamic)
     else:

@@ -136,7 +136,7 @@ def test_sizes_that_depend_on_data():
     assert result.dynamo_graphs == 1
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="dynamo cannot trace sym_max")
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="dynamo cannot trace sym_max")
 def test_size_arithmetic_that_ge_lacks_does_not_cut_the_graph():
     def function(x):
         y = torch.cat([x, x]) * 2

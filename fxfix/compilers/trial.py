@@ -126,6 +126,6 @@ def _graph_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[
 
 def _reason(op: Any, error: Exception) -> str:
     line = first_line(error)
-    if re.search(r"ge_converter is not implemented|Unsupported torch op|Failed to (auto )?generate", line):
+    if re.search(r"ge_converter is not implemented|Unsupported torch op|Failed to (auto.)?(generate|converter)", line):
         return f"torchair has no converter for {operator_name(op)}"
     return f"torchair refuses it: {line}"

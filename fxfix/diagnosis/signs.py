@@ -38,6 +38,7 @@ MISSING_CONVERTER = Sign(
         rf"(?<![\w.]){_OPERATOR} have some unprocessed parameters",
         rf"Ascend op converter is not implemented of: {_OPERATOR}",
         rf"Failed to auto-generated? converter for {_OPERATOR}",
+        rf"Failed to converter {_OPERATOR} to AscendIR",
         rf"Unsupported torch op {_OPERATOR}",
     ],
     "torchair has no converter for this operator, or none for these arguments",

@@ -143,8 +143,9 @@ def _averaged(sums: Tensor, windows: list[Windows], count_include_pad: bool, div
     for axis in [] if divisor_override else windows:
         if axis.ceil_mode or (axis.padding and not count_include_pad):
             if axis.kernel > 1:
-                divisor = along(axis.sizes(count_include_pad, sums.device), axis.axis, sums.dim()) * divisor
-        else:
+                sizes = along(axis.sizes(count_include_pad, sums.device), axis.axis, sums.dim())
+                divisor = sizes if axis is windows[0] else sizes * divisor
+        elif axis.kernel > 1:
             divisor = divisor * axis.kernel
     if not sums.is_floating_point():
         return torch.div(sums, divisor, rounding_mode="trunc")

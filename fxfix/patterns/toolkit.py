@@ -31,7 +31,8 @@ def pad_axis(x: Tensor, axis: int, before: int, after: int, value: float = 0) ->
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     """A vector shaped to broadcast along one axis of a tensor of this rank."""
-    return vector[(slice(None), *[None] * (rank - 1 - axis % rank))]
+    later = rank - 1 - axis % rank
+    return vector[(slice(None), *[None] * later)] if later else vector
 
 
 def table(device: torch.device, build: Callable[..., Tensor], *arguments: Hashable) -> Tensor:

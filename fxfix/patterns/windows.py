@@ -42,7 +42,8 @@ class Windows:
 
     def starts(self, device: torch.device) -> Tensor:
         """Where each window begins in the unpadded input."""
-        return torch.arange(self.count, device=device) * self.stride - self.padding
+        starts = torch.arange(self.count, device=device) * self.stride
+        return starts if is_static(self.padding) and self.padding == 0 else starts - self.padding
 
     def positions(self, device: torch.device) -> Tensor:
         """[count, kernel]: each window's places in the unpadded input. Some lie beyond its ends."""
