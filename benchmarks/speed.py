@@ -130,9 +130,9 @@ def compile_once(model, inputs, backend):
 
 
 def clean_model(name):
-    from benchmarks.models import MODELS
+    from benchmarks.models import build
 
-    model, inputs = MODELS[name]()
+    model, inputs = build(name)
     return model.eval(), inputs
 
 

@@ -37,6 +37,14 @@ class Backend:
     def report(self) -> Report:
         return self._recorder.report
 
+    def __deepcopy__(self, memo: Any) -> "Backend":
+        return self  # a copy of a compiled model shares its compiles, and so their report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A compiled model that is pickled keeps the public call that made its backend."""
+        options = {name: getattr(self._options, name) for name in OPTION_NAMES}
+        return functools.partial(backend, **options | {"target": options["target"] and str(options["target"])}), ()
+
     @functools.cached_property
     def _pipeline(self) -> Pipeline:
         # Asking torch_npu for the chip opens the device, so this waits until there is a graph to compile.

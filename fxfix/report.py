@@ -125,7 +125,8 @@ class Recorder:
                 self._warned.add((event.kind, event.operator))
         logger.info("%s", event)
         if warn:
-            warnings.warn(f"fxfix {event}", FallbackWarning, stacklevel=2)
+            # The event has the user's line. Any frame on the stack now would be fxfix's or PyTorch's.
+            warnings.warn_explicit(str(event), FallbackWarning, "fxfix", 0)
 
     def note(self, text: str) -> None:
         with self._lock:

@@ -1,7 +1,9 @@
 """`fxfix.backend()`: each inner compiler, the options, and the ways of calling it."""
 
+import copy
 import functools
 import logging
+import pickle
 import sys
 import threading
 import types
@@ -145,6 +147,14 @@ def test_the_package_imports_no_torch_and_backend_stays_a_function(first):
         {first}
         assert fxfix.backend("eager").report.events == []
     """)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_compiled_model_can_be_copied(duplicate):
+    model, x = torch.compile(nn.AvgPool1d(100), backend=fxfix.backend(target="A2:8.5.0")), signal()
+    expected = model(x)
+    with standin.device():
+        torch.testing.assert_close(duplicate(model)(x), expected)
 
 
 def cond(x):

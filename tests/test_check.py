@@ -13,8 +13,8 @@ from torch import nn
 import fxfix
 from fxfix import cli
 from fxfix.checking import worker
+from fxfix.checking.comparison import Comparison
 from fxfix.checking.process import Request
-from fxfix.checking.session import Session
 from fxfix.checking.subject import Subject
 from fxfix.compilers import wheel
 from fxfix.options import Options
@@ -52,7 +52,7 @@ def file(tmp_path):
 def checked(model, *args, dynamic=False, backward=False, **options):
     """In this process, which has torchair loaded already."""
     options = Options.parse({"compiler": "torchair", "target": "A2", **options})
-    return Session(Subject.of(model, args), options, dynamic, backward).run()
+    return Comparison(Subject.of(model, args), options, dynamic, backward).run()
 
 
 def test_the_command_lists_every_refusal_with_its_line(file, capsys):

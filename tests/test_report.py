@@ -32,3 +32,8 @@ def test_html_escapes_the_users_names():
     event = fxfix.Event("cured", markup, markup, markup, {markup: markup}, markup, markup)
     page = fxfix.Report([event], [markup], markup)._repr_html_()
     assert "<script>" not in page and page.count("&lt;script&gt;") == 9
+
+
+def test_a_model_of_pytorchs_own_modules_is_placed_by_the_module():
+    report = run(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.AvgPool1d(100)), [torch.randn(1, 2, 300)]).report
+    assert "AvgPool1d" in report.events[0].source

@@ -311,3 +311,7 @@ def test_the_gradients_of_bags_that_are_empty_or_padded():
         return bag("mean"), bag("max"), bag("sum", per_sample_weights=shares, include_last_offset=True)
 
     run(function, [torch.tensor([1, 4, 1, 2, 2, 0, 5]), torch.tensor([0, 0, 4, 5, 7]), leaf(6, 3), leaf(7)])
+
+
+def test_an_optimizers_update_stays_in_the_graph():
+    run(lambda x, y: x.mul_(0.9).addcmul_(y, y, value=0.1), [torch.randn(3), torch.randn(3)])

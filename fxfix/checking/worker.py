@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fxfix.checking import shipping, subject
+from fxfix.checking.comparison import Comparison, say
 from fxfix.checking.process import Request
 from fxfix.checking.result import CheckReport
-from fxfix.checking.session import Session, say
 from fxfix.compilers import offline, wheel
 from fxfix.errors import Error, FallbackWarning
 from fxfix.options import Options
@@ -31,7 +31,7 @@ def answer(request: Request) -> CheckReport:
         options = Options.parse(given)
     compiler: Any = "torchair" if options.compiler == "auto" else options.compiler
     options = dataclasses.replace(options, compiler=compiler, target=options.target or Target.detect())
-    return Session(checked, options, request.dynamic, request.backward).run()
+    return Comparison(checked, options, request.dynamic, request.backward).run()
 
 
 def main(asked: Path, answered: Path) -> None:

@@ -19,14 +19,10 @@ from fxfix.passes.uses import must_stay_a_view
 from fxfix.patterns.fault import Decline
 
 
-def _graphs(gm: GraphModule) -> list[GraphModule]:
-    return [module for module in gm.modules() if isinstance(module, GraphModule)]
-
-
 def with_one_fake_mode(gm: GraphModule) -> GraphModule:
     """A copy whose fake values can be used together. Traced on real tensors, each has a mode of its own."""
     copy = nodes.copy_graph(gm)
-    every = [node for graph in _graphs(copy) for node in graph.graph.nodes]
+    every = [node for graph in nodes.graphs_in(copy) for node in graph.graph.nodes]
     for node in every:
         is_read = node.op in ("call_function", "call_method", "call_module") and node.users
         if is_read and ("val" not in node.meta or node.op != "call_function"):
@@ -51,7 +47,7 @@ def with_one_fake_mode(gm: GraphModule) -> GraphModule:
 
 def expand_composites(gm: GraphModule, is_faulty: Callable[[GraphModule], bool]) -> None:
     """Replace such as `avg_pool1d` and `istft` by their parts, but only where a part has a fault."""
-    for graph in _graphs(gm):
+    for graph in nodes.graphs_in(gm):
         for node in nodes.calls(graph.graph):
             if is_composite(node.target) and (parts := _parts(node)) and is_faulty(parts):
                 splice(graph, node, parts)

@@ -51,6 +51,11 @@ def calls(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "call_function" and node.target is not operator.getitem]
 
 
+def graphs_in(gm: GraphModule) -> list[GraphModule]:
+    """The graph, and the branches inside it."""
+    return [module for module in gm.modules() if isinstance(module, GraphModule)]
+
+
 def copy_graph(gm: GraphModule) -> GraphModule:
     """A graph to edit, branches and all, with the same node names. Constants and fake values are shared."""
     graph = Graph()
@@ -60,6 +65,8 @@ def copy_graph(gm: GraphModule) -> GraphModule:
     graph.set_codegen(gm.graph._codegen)
     copy = GraphModule(gm, graph)
     copy.meta.update(gm.meta)
+    if hasattr(gm, "_has_frozen_params"):  # inductor's mark for a graph that it must not cache
+        copy._has_frozen_params = gm._has_frozen_params
     for name, branch in list(copy.named_children()):
         if isinstance(branch, GraphModule):
             setattr(copy, name, copy_graph(branch))
@@ -203,6 +210,8 @@ def source_line(node: Node) -> str | None:
     """`file:line: code` of the innermost frame that is not PyTorch's own."""
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
     own = [frame for frame in frames if not frame["file"].startswith(LIBRARIES)] or frames
-    if not own:
-        return None
+    if not own:  # a model made of PyTorch's own modules has no line of the user's
+        modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+        path, kind = next(reversed(modules.values()), (None, None))
+        return path and f"the module {path} ({getattr(kind, '__name__', kind)})"
     return f"{own[-1]['file']}:{own[-1]['line']}: {own[-1]['code'].strip()}".removesuffix(": ")

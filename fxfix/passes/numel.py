@@ -40,8 +40,8 @@ def _expression(size: int | torch.SymInt) -> sympy.Expr | int:
 def annotate_numels(gm: GraphModule) -> dict[Node, Numel]:
     """Set `node.meta["numel"]` on every node, in branches too. Returns those whose count depends on the inputs."""
     varying = {}
-    for module in gm.modules():
-        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+    for module in nodes.graphs_in(gm):
+        for node in module.graph.nodes:
             numel = node.meta[NUMEL] = numel_of(node)
             if numel.symbols:
                 varying[node] = numel

@@ -21,7 +21,6 @@ from fxfix.compilers.adapter import Job
 from fxfix.compilers.inductor import events, routes
 from fxfix.compilers.inductor.decompositions import decompose_remaining, parts_of
 from fxfix.compilers.inductor.generator import Kind, generator_for
-from fxfix.compilers.inductor.graphs import copy_with_branches
 from fxfix.compilers.inductor.proof import Unproven
 from fxfix.compilers.inductor.static import PerSignature
 from fxfix.compilers.inductor.watcher import Watcher
@@ -78,7 +77,7 @@ class InductorCompiler(Compiler):
     def compile(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Runner:
         is_whole, self.may_be_whole = self.may_be_whole and gm is self._gm, False
         with self._compiling(example_inputs):
-            gm = copy_with_branches(gm)
+            gm = nodes.copy_graph(gm)
             decompose_remaining(gm)
             try:
                 if not is_whole:
@@ -104,7 +103,7 @@ class InductorCompiler(Compiler):
         if varies and generator.kind is Kind.UNRECOGNISED:
             raise Unproven(f"the generator {generator.name} is {generator.kind.value}")
         if generator.kind in (Kind.STOCK, Kind.UNRECOGNISED):
-            return Compiled(inductor.compile_fx_inner(copy_with_branches(gm), list(example_inputs), **settings))
+            return Compiled(inductor.compile_fx_inner(nodes.copy_graph(gm), list(example_inputs), **settings))
         code, found = Watcher(generator, varies).compile(gm, example_inputs, settings)
         self._report(found)
         return Compiled(code)

@@ -10,7 +10,6 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxfix import report
-from fxfix.compilers.inductor.graphs import graphs_in
 from fxfix.options import Options
 from fxfix.passes import nodes
 from fxfix.passes.arguments import call_by_name
@@ -51,7 +50,7 @@ class Decompositions:
 
     def mark_finished(self, gm: GraphModule) -> None:
         """Note the nodes of AOTAutograd's graph that inductor's table has had its say on."""
-        for graph in graphs_in(gm):
+        for graph in nodes.graphs_in(gm):
             for node in nodes.calls(graph.graph):
                 node.meta[_FINISHED] = node.target not in self._held
 
@@ -98,7 +97,7 @@ def parts_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Ge
 def decompose_remaining(gm: GraphModule) -> None:
     """Apply inductor's table to what was held back and to what cures made: its lowerings count on that."""
     table = select_decomp_table()
-    for graph in graphs_in(gm):
+    for graph in nodes.graphs_in(gm):
         for node in nodes.calls(graph.graph):
             if node.target in table and not node.meta.get(_FINISHED) and not nodes.written_nodes(node):
                 call = functools.partial(_called, node.target)

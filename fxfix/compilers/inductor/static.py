@@ -14,12 +14,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fxfix import report
 from fxfix.compilers.adapter import Job
 from fxfix.compilers.inductor.events import WHOLE_GRAPH
-from fxfix.compilers.inductor.graphs import copy_with_branches
 from fxfix.compilers.inductor.proof import Unproven
 from fxfix.compilers.inductor.signatures import fakes_like, is_number, reads_offsets, signature_of, specialise
 from fxfix.errors import StrictError, first_line
 from fxfix.passes.assembly import Assembly
 from fxfix.passes.failures import must_pass_through
+from fxfix.passes.nodes import copy_graph
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.passes.symbols import symbolic_numbers
 from fxfix.patterns.fault import ACLNN
@@ -36,7 +36,7 @@ class PerSignature:
     def __init__(
         self, gm: GraphModule, compile_static: Callable[[GraphModule, Sequence[Any]], Runner], job: Job, target: Target
     ) -> None:
-        self._gm, self._compile_static, self._job = copy_with_branches(gm), compile_static, job
+        self._gm, self._compile_static, self._job = copy_graph(gm), compile_static, job
         view_to_reshape(self._gm)  # a saved tensor may arrive with other strides than were traced
         self._gm.recompile()
         self._with_offsets = reads_offsets(gm)
@@ -44,7 +44,7 @@ class PerSignature:
         self._prepared: dict[Hashable, Runner] = {}
         self._said: set[str] = set()
         # Eager kernels have faults of their own. They are cured now, while a decision on a size can still be guarded.
-        self._eager = Assembly(copy_with_branches(self._gm), Compiler(frozenset({ACLNN})), target, job.options)
+        self._eager = Assembly(copy_graph(self._gm), Compiler(frozenset({ACLNN})), target, job.options)
         self._eager.cure()
         self._run_eagerly = self._eager.finish_whole().forward
 
@@ -79,7 +79,7 @@ class PerSignature:
             return runner
 
     def _compile(self, args: Sequence[Any]) -> Runner:
-        mode, gm = _static_mode(), copy_with_branches(self._gm)
+        mode, gm = _static_mode(), copy_graph(self._gm)
         try:
             with _disable_current_modes(), tracing(TracingContext(mode)):
                 fakes = fakes_like(args, mode)

@@ -17,7 +17,6 @@ from torch.fx import GraphModule, Node
 from fxfix.compilers.adapter import hooked
 from fxfix.compilers.inductor import events
 from fxfix.compilers.inductor.generator import NPU_CODEGEN, Generator, Kind
-from fxfix.compilers.inductor.graphs import copy_with_branches
 from fxfix.compilers.inductor.launch import check_launch, repair_launch, varying_reductions
 from fxfix.compilers.inductor.multi_axis import tile_reduced_axes_only, with_padding_masked
 from fxfix.compilers.inductor.proof import Fitting, Unproven
@@ -51,7 +50,7 @@ class Watcher:
         """Inductor's output, and what it took."""
         try:
             with self._hooks():
-                code = inductor.compile_fx_inner(copy_with_branches(gm), list(example_inputs), **settings)
+                code = inductor.compile_fx_inner(nodes.copy_graph(gm), list(example_inputs), **settings)
         except Exception:
             if self._refusal:  # inductor may have wrapped it
                 raise self._refusal from None

@@ -177,3 +177,9 @@ def shift_by_division(x: Tensor, bits: Tensor) -> Tensor:
     """Divide by a power of two, rounding down."""
     divide = functools.partial(torch.div, rounding_mode="floor")
     return _shifted(x, bits, 8 * x.element_size() - 1 - x.is_signed(), divide, -(x < 0).to(x.dtype))
+
+
+@ELEMENTWISE.cure_for("prims.fma")  # by name: it exists once inductor is loaded, and dynamo emits it for `addcmul_`
+def multiply_and_add(a: Any, b: Any, c: Any) -> Any:
+    """Round the product, and then add."""
+    return a * b + c

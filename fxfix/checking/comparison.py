@@ -35,7 +35,7 @@ def say(message: str) -> None:
     print(f"fxfix: {message}", file=sys.stderr, flush=True)
 
 
-class Session:
+class Comparison:
     def __init__(self, subject: Subject, options: Options, dynamic: bool, backward: bool) -> None:
         assert options.target
         self._subject = _differentiable(subject) if backward else subject
