@@ -41,7 +41,7 @@ def unknown_name(kind: str, name: object, valid: Iterable[str]) -> OptionError:
     by_lower_case = {candidate.lower(): candidate for candidate in valid}
     nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0)
     advice = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
-    if len(by_lower_case) <= 12:
+    if 0 < len(by_lower_case) <= 12:
         advice += f" Choose from: {', '.join(by_lower_case.values())}."
     return OptionError(f"Unknown {kind} {name!r}.{advice}")
 

@@ -1,12 +1,13 @@
 """`fxfix.backend()`: each inner compiler, the options, and the ways of calling it."""
 
+import contextlib
 import copy
-import functools
 import logging
 import pickle
 import sys
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -186,21 +187,21 @@ def test_two_threads_compile_and_recover_at_once():
         if any(op.type == "Sigmoid" for op in graph.ge):
             raise RuntimeError("internal error")
 
-    barrier, outcomes = threading.Barrier(2), {}
+    barrier = threading.Barrier(2, timeout=120)
+    # With any backend, an older torch fails if a first backward meets another thread's compile.
+    is_thread_safe = hasattr(torch._dynamo.utils, "_metrics_context_tls")
+    backward_lock = contextlib.nullcontext() if is_thread_safe else threading.Lock()
 
     def work(function):
         backend = fxfix.backend(target="A2", verify=True)
         x = signal(requires_grad=True)
         barrier.wait()
         results = torch.compile(function, backend=backend)(x), function(x)
-        torch.testing.assert_close(*[(y, torch.autograd.grad(y.sum(), x)) for y in results])
-        outcomes[function] = sorted(event.kind for event in backend.report.events)
+        barrier.wait()
+        with backward_lock:
+            torch.testing.assert_close(*[(y, torch.autograd.grad(y.sum(), x)) for y in results])
+        return sorted(event.kind for event in backend.report.events)
 
     functions = (lambda x: pool(x).sigmoid().sin(), lambda x: pool(x.cos().sigmoid()))
-    threads = [threading.Thread(target=functools.partial(work, function)) for function in functions]
-    with standin.device(refuse):
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-    assert list(outcomes.values()) == [["cured", "cured", "outside"]] * 2
+    with standin.device(refuse), ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(work, functions)) == [["cured", "cured", "outside"]] * 2

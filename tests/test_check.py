@@ -55,7 +55,9 @@ def checked(model, *args, dynamic=False, backward=False, **options):
     return Comparison(Subject.of(model, args), options, dynamic, backward).run()
 
 
-def test_the_command_lists_every_refusal_with_its_line(file, capsys):
+def test_the_command_lists_every_refusal_with_its_line(file, capsys, monkeypatch):
+    for name, value in dict(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0").items():
+        monkeypatch.setenv(name, value)
     page = file.with_suffix(".html")
     assert (
         cli.main(
@@ -140,6 +142,14 @@ def test_wrong_numbers_and_strictness_are_findings():
     wrong = checked(indices, x, disable=["max_pool_indices"])
     assert not wrong.ok and wrong.difference >= 1 and "FAILED: output 0 differs" in str(wrong)
     assert "linalg_eig" in checked(torch.linalg.eigvalsh, torch.eye(3), strict=True).failure
+
+
+def test_a_model_that_magnifies_rounding_is_no_finding():
+    def chaotic(x):
+        return (F.avg_pool1d(x, 100) * 1e6).sin()
+
+    report = checked(chaotic, torch.randn(8, 8, 300))
+    assert report.ok and report.difference > 1e-3 and "magnifies rounding" in str(report)
 
 
 def test_the_target_decides_what_is_refused():

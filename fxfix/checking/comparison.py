@@ -84,8 +84,26 @@ class Comparison:
         if disagreement and compare(self._evaluate(self._subject.model), expected)[1]:
             outcome.difference = None
             return ["Two eager calls of this model differ from each other, so it was not compared with eager."]
+        if disagreement and not compare(actual, expected, self._nudged())[1]:
+            return ["The model magnifies rounding: eager moves as far when its inputs change in their last digit."]
         outcome.failure = disagreement
         return []
+
+    def _nudged(self) -> dict[str, list[Any]]:
+        """Eager's results, for inputs and parameters that are off by one rounding error."""
+        subject = self._subject
+        floats = [
+            t for t in nodes.tensors_in([subject.args, subject.kwargs, subject.parameters]) if t.is_floating_point()
+        ]
+        saved = [tensor.data for tensor in floats]
+        for tensor in floats:
+            noise = torch.randn_like(tensor) * torch.finfo(tensor.dtype).eps * (tensor != tensor.round())  # not masks
+            tensor.data = torch.where(tensor.isfinite(), tensor + tensor * noise, tensor).detach()
+        try:
+            return self._evaluate(subject.model)
+        finally:
+            for tensor, data in zip(floats, saved, strict=True):
+                tensor.data = data
 
     def _evaluate(self, function: Callable[..., Any]) -> dict[str, list[Any]]:
         subject = self._subject

@@ -31,6 +31,7 @@ def run_request(request: Request) -> CheckReport:
     environment = os.environ | {
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # an installed torch_npu with no CANN would break `import torch`
         "PYTHONPATH": os.pathsep.join(search_path),
+        "PYTHONUTF8": "1",  # torchair reads its own files in the locale's encoding
         "PYTHONIOENCODING": "utf-8:backslashreplace",
     }
     with tempfile.TemporaryDirectory(prefix="fxfix-") as folder:

@@ -92,7 +92,7 @@ def _from_function(path: Path, name: str) -> Subject:
         raise ModelError(f"{path} could not be imported: {explained(error)}") from error
     if not callable(function := getattr(module, name, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module_name]
-        raise unknown_name(f"function in {path}:", name, own)
+        raise ModelError(f"{path}: {unknown_name('function', name, own)}")
     try:
         made = function()
     except (Exception, SystemExit) as error:

@@ -209,9 +209,11 @@ def written_nodes(node: Node) -> list[Node]:
 def source_line(node: Node) -> str | None:
     """`file:line: code` of the innermost frame that is not PyTorch's own."""
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
-    own = [frame for frame in frames if not frame["file"].startswith(LIBRARIES)] or frames
+    own = [frame for frame in frames if not frame["file"].startswith(LIBRARIES)]
     if not own:  # a model made of PyTorch's own modules has no line of the user's
         modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
         path, kind = next(reversed(modules.values()), (None, None))
-        return path and f"the module {path} ({getattr(kind, '__name__', kind)})"
+        if path or not frames:
+            return path and f"the module {path} ({getattr(kind, '__name__', kind)})"
+        own = frames
     return f"{own[-1]['file']}:{own[-1]['line']}: {own[-1]['code'].strip()}".removesuffix(": ")

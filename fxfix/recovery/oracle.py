@@ -19,7 +19,7 @@ from fxfix.patterns.fault import operator_name
 from fxfix.recovery.precision import Widened, on_cpu
 from fxfix.recovery.state import State, written_inputs
 
-_MARGIN = 4  # how many times further than rounding takes eager a result may lie from the precise one
+MARGIN = 4  # how many times further than rounding takes eager a result may lie from the precise one
 _ROUNDINGS = 6  # runs with random rounding, made only before an alarm
 # What any two kernels may differ by. Half precision accumulates in float32, so it differs by its last rounding alone.
 _FLOORS = {torch.float64: 1e-11, torch.complex128: 1e-11, torch.float32: 2e-5, torch.complex64: 2e-5}
@@ -138,4 +138,4 @@ def _error(got: Tensor, right: Tensor, dtype: torch.dtype) -> tuple[float, float
 
 
 def _within(error: tuple[float, float], noise: tuple[float, float], floor: float) -> bool:
-    return error[0] <= _MARGIN * noise[0] + floor / 2 and error[1] <= _MARGIN * noise[1] + 2 * floor
+    return error[0] <= MARGIN * noise[0] + floor / 2 and error[1] <= MARGIN * noise[1] + 2 * floor
