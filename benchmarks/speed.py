@@ -9,7 +9,6 @@ import gc
 import multiprocessing
 import platform
 import re
-import resource
 import statistics
 import sys
 import time
@@ -113,7 +112,7 @@ def cures():
         peak = f"{memory.peak / 2**20:.1f} MiB, {memory.peak / size_of([inputs, results]):.1f} times"
         row = [name, "×".join(map(str, shapes[0])), ge_count([graph]), peak]
         if name in TIMED:
-            ratio, _ = median_ratio(lambda: graph.fx(*arguments), lambda: function(*inputs), 41)  # noqa: B023
+            ratio, _ = median_ratio(lambda: graph.fx(*arguments), lambda: function(*inputs), 201)  # noqa: B023
             timed.append([*row, f"**{ratio:.2f}**", LIMITS[name]])
         else:
             others.append(row)
@@ -174,7 +173,7 @@ def long_function(blocks):
 
 
 def measure_long(blocks, traces_memory):
-    """In a process of its own, so that the peak of its memory is its own."""
+    """In a process of its own, so that no earlier compile has filled a cache."""
     front_end()
     for count in (1, blocks):  # the first pays for the imports
         torch._dynamo.reset()
@@ -185,8 +184,7 @@ def measure_long(blocks, traces_memory):
         _, graphs = compile_once(long_function(count), {"x": torch.randn(2, 3, 200)}, backend)
     if traces_memory:
         return tracemalloc.get_traced_memory()[1] / 2**20
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return time.process_time() - start, resident, ge_count(graphs), len(graphs)
+    return time.process_time() - start, ge_count(graphs), len(graphs)
 
 
 def apart(function, *args):
@@ -199,25 +197,14 @@ def scaling():
     for blocks in (20, 200):
         say(f"compiling {blocks * 100} nodes")
         samples = [apart(measure_long, blocks, False) for _ in range(3)]
-        seconds, resident, operators, pieces = map(statistics.median, zip(*samples, strict=True))
+        seconds, operators, pieces = map(statistics.median, zip(*samples, strict=True))
         heap = apart(measure_long, blocks, True)
-        measures.append((seconds, heap, resident))
-        rows.append(
-            [
-                f"{blocks * 100:,}",
-                pieces,
-                f"{operators:,}",
-                f"{seconds:.0f} s",
-                f"{heap:.0f} MiB",
-                f"{resident:.0f} MiB",
-            ]
-        )
+        measures.append((seconds, heap))
+        rows.append([f"{blocks * 100:,}", pieces, f"{operators:,}", f"{seconds:.0f} s", f"{heap:.0f} MiB"])
     rows.append(
         ["Ratio (aim: 12)", "", "", *(f"**{large / small:.1f}**" for small, large in zip(*measures, strict=True))]
     )
-    return table(
-        ["Nodes", "GE graphs", "GE operators", "Compile", "Peak of Python's heap", "Peak of the process"], rows
-    )
+    return table(["Nodes", "GE graphs", "GE operators", "Compile", "Peak of Python's heap"], rows)
 
 
 def measure_round_trip(through_fxfix, dynamic):

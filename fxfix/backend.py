@@ -4,10 +4,10 @@ dynamo -> AOTAutograd -> [ cure -> decompose -> contracts -> partition ] -> torc
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from fxfix.compilers import adapter_for, fake_kernels
@@ -43,14 +43,15 @@ class Backend:
     def __reduce__(self) -> tuple[Any, ...]:
         """A compiled model that is pickled keeps the public call that made its backend."""
         options = {name: getattr(self._options, name) for name in OPTION_NAMES}
-        return functools.partial(backend, **options | {"target": options["target"] and str(options["target"])}), ()
+        options["target"] = options["target"] and str(options["target"])
+        return functools.partial(backend, **options), ()
 
     @functools.cached_property
     def _pipeline(self) -> Pipeline:
         # Asking torch_npu for the chip opens the device, so this waits until there is a graph to compile.
         target = self._options.target or Target.detect()
         self.report.target = str(target)
-        if not hasattr(torch, "npu") and not self.report.notes:
+        if not hasattr(sys.modules.get("torch_npu"), "__file__") and not self.report.notes:
             self._recorder.note("Nothing ran on an NPU: other tensors stood for the target's.")
         return Pipeline(self._options, target, self._recorder, self._survey)
 

@@ -23,7 +23,7 @@ from fxfix.patterns.fault import (
     Trigger,
 )
 from fxfix.patterns.toolkit import along, aten, is_static, widened
-from fxfix.patterns.windows import Windows, sliding_windows, spread_over_windows, window_sums
+from fxfix.patterns.windows import Windows, sliding_windows, spread_over_windows, whole_windows_and_tail, window_sums
 
 _FORWARD, _BACKWARD = aten.avg_pool2d.default, aten.avg_pool2d_backward.default
 _PROTOTYPE = Documented("CANN ops-nn, pooling/avg_pool_v2/op_graph/avg_pool_v2_proto.h")
@@ -153,9 +153,17 @@ def _averaged(sums: Tensor, windows: list[Windows], count_include_pad: bool, div
     return quotient
 
 
+def _tiles_a_static_axis(axis: Windows) -> bool:
+    return is_static(axis.length, axis.kernel) and axis.kernel == axis.stride and axis.padding == 0
+
+
 def sum_windows(x: Tensor, count_include_pad: bool, divisor_override: int | None, **geometry: Any) -> Tensor:
     """Sum each window, and divide by its true count."""
     windows, sums = sliding_windows(x, **geometry), widened(x)
+    if x.is_floating_point() and not divisor_override and all(map(_tiles_a_static_axis, windows)):
+        for axis in (axis for axis in windows if not axis.is_identity):  # each count is then a plain number
+            sums = whole_windows_and_tail(sums, axis, averaged=True)
+        return sums.to(x.dtype)
     for axis in windows:
         sums = window_sums(sums, axis)
     return _averaged(sums, windows, count_include_pad, divisor_override).to(x.dtype)

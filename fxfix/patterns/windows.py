@@ -156,7 +156,7 @@ def window_sums(x: Tensor, windows: Windows) -> Tensor:
         sums = _running_sums(pad_axis(x, axis, windows.padding, 0), axis, kernel, ahead=True)
         return sums.index_select(axis, windows.starts(x.device) + windows.padding)
     if kernel == windows.stride and is_static(windows.length):
-        return _whole_windows_and_tail(pad_axis(x, axis, windows.padding, windows.padding), windows)
+        return whole_windows_and_tail(pad_axis(x, axis, windows.padding, windows.padding), windows)
     return read_or_zero(x, axis, windows.positions(x.device)).sum(axis)
 
 
@@ -171,12 +171,15 @@ def spread_over_windows(shares: Tensor, windows: Windows) -> Tensor:
     return _running_sums(at_starts, axis, windows.kernel, ahead=False).narrow(axis, padding, windows.length)
 
 
-def _whole_windows_and_tail(x: Tensor, windows: Windows) -> Tensor:
+def whole_windows_and_tail(x: Tensor, windows: Windows, averaged: bool = False) -> Tensor:
+    """The sums, or the means, of windows that tile a static axis."""
     axis, kernel = windows.axis, windows.kernel
     whole = min(x.shape[axis] // kernel, windows.count)
-    parts = [x.narrow(axis, 0, whole * kernel).unflatten(axis, (whole, kernel)).sum(axis)] if whole else []
+    parts = [x.narrow(axis, 0, whole * kernel).unflatten(axis, (whole, kernel))] if whole else []
     if whole < windows.count:
-        parts.append(x.narrow(axis, whole * kernel, x.shape[axis] - whole * kernel).sum(axis, keepdim=True))
+        parts.append(x.narrow(axis, whole * kernel, x.shape[axis] - whole * kernel).unsqueeze(axis - 1))
+    # Not `mean`: a kernel that multiplies by the reciprocal would not pool ones to exactly 1.
+    parts = [part.sum(axis) / part.shape[axis] if averaged else part.sum(axis) for part in parts]
     return torch.cat(parts, axis) if len(parts) > 1 else parts[0]
 
 
