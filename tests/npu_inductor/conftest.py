@@ -22,6 +22,7 @@ def installed(request, tmp_path_factory):
         pytest.skip("the generator needs a process of its own: run pytest tests/npu_inductor")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
+        patch.delenv("CI", raising=False)  # with it set, inductor raises on the fallbacks that torch_npu relies on
         yield offline.install(wheel.find())
 
 
