@@ -21,6 +21,7 @@ def test_plain_torchair_refuses_it():
         run_plain(small(), [torch.randn(1, 300, 16)])
 
 
+@pytest.mark.slow
 def test_ten_lengths_need_at_most_two_dynamo_graphs():
     lengths = (500, 90, 199, 200, 201, 400, 777, 1000, 1001, 2345)
     with torch.no_grad():

@@ -21,7 +21,7 @@ def test_a_fault_says_what_it_rests_on(fault):
     assert [other.name for other in catalogue()].count(fault.name) == 1
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["static", "dynamic"])
 @pytest.mark.parametrize(("fault", "example"), EXAMPLES)
 def test_an_example_meets_its_fault_and_is_cured(fault, example, dynamic):
     target = Target(example.target)

@@ -104,6 +104,7 @@ def test_a_round_trip_trains_at_any_length_with_one_graph():
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=needs_symbolic_real_ffts)])
 @pytest.mark.parametrize("name", ["Vocos-istft", "Vocos-fold", "LogMel"])
+@pytest.mark.slow
 def test_audio_models_are_one_graph(name, dynamic):
     pytest.importorskip("transformers")  # the other models in that file need it
     from benchmarks.models import MODELS
