@@ -52,7 +52,7 @@ def with_resolved_inputs(
     }
     if not flagged:
         return compile_graph(examples)
-    written = {nodes.base_node(source) for node in nodes.calls(gm.graph) for source in nodes.written_nodes(node)}
+    written = nodes.written_bases(gm.graph)
     flagged = {index for index in flagged if placeholders[index] not in written}
     for index in flagged:
         value = nodes.value_of(placeholders[index])

@@ -206,6 +206,11 @@ def written_nodes(node: Node) -> list[Node]:
     return [leaf for leaf in tree_leaves(given) if isinstance(leaf, Node)]
 
 
+def written_bases(graph: Graph) -> set[Node]:
+    """The nodes whose memory the graph changes in place."""
+    return {base_node(written) for node in calls(graph) for written in written_nodes(node)}
+
+
 def source_line(node: Node) -> str | None:
     """`file:line: code` of the innermost frame that is not PyTorch's own."""
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))

@@ -174,7 +174,7 @@ class _Runner:
         def compiled_piece(*args: Any) -> Any:
             return compiled(*args)
 
-        written = {nodes.base_node(n).name for node in nodes.calls(piece.gm.graph) for n in nodes.written_nodes(node)}
+        written = {node.name for node in nodes.written_bases(piece.gm.graph)}
         arguments = []
         for node in piece.inputs:
             argument = self._permuted(self._copies[node], _order(node))

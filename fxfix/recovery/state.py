@@ -13,7 +13,7 @@ from fxfix.passes import nodes
 
 
 def written_inputs(gm: GraphModule) -> list[int]:
-    written = {nodes.base_node(target) for node in nodes.calls(gm.graph) for target in nodes.written_nodes(node)}
+    written = nodes.written_bases(gm.graph)
     return [index for index, node in enumerate(gm.graph.find_nodes(op="placeholder")) if node in written]
 
 
