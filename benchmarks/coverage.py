@@ -28,9 +28,9 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxfix
-from fxfix.compilers import offline, standin, wheel
 from fxfix.errors import first_line
-from fxfix.evaluation import evaluate
+from fxfix.numerics.evaluation import evaluate
+from fxfix.simulator import front_end, standin, wheel
 
 PAGE = Path(__file__).parent.parent / "docs" / "coverage.md"
 START, END = "<!-- measured -->", "<!-- /measured -->"
@@ -223,7 +223,7 @@ def main():
     logging.disable(logging.ERROR)
     torch.set_num_threads(1)
     wheel.fetch(say=lambda message: print(message, file=sys.stderr))
-    offline.load(wheel.find()).get_npu_backend()
+    front_end.load(wheel.find()).get_npu_backend()
     rows = Sweep(options).run(names)
     if not any(rows.values()):
         parser.error("no operator that aot_eager gets right was selected")

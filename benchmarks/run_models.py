@@ -19,9 +19,9 @@ import transformers
 
 import fxfix
 from benchmarks.models import MODELS, build, has_sdpa
-from fxfix.compilers import offline, standin, wheel
 from fxfix.errors import first_line
-from fxfix.evaluation import evaluate
+from fxfix.numerics.evaluation import evaluate
+from fxfix.simulator import front_end, standin, wheel
 
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 TARGET = "A2:8.3.RC2"
@@ -156,7 +156,7 @@ def main() -> int:
         parser.error(f"there is no model {unknown[0]!r}; choose from {', '.join(MODELS)}")
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore", fxfix.FallbackWarning)  # the table says as much
-    offline.load(wheel.fetch()).get_npu_backend()
+    front_end.load(wheel.fetch()).get_npu_backend()
     names = chosen or list(MODELS)
     inference = measure_all(names, INFERENCE)
     training = measure_all([name for name in names if name in TRAINED], TRAINING)

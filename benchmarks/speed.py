@@ -24,18 +24,18 @@ from torch.utils._pytree import tree_leaves
 
 import fxfix
 from benchmarks.cure_cases import CASES, TIMED
-from fxfix.compilers import offline, standin, wheel
+from fxfix.simulator import front_end, standin, wheel
 
 PAGE = Path(__file__).parent.parent / "docs" / "figures.md"
 TARGET = "A2:8.3.RC2"
 LIMITS = dict(zip(TIMED, (0.6, 0.6, 20), strict=True))
 
 
-def front_end():
+def load_front_end():
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     warnings.simplefilter("ignore")
-    return offline.load(wheel.fetch(say=say))
+    return front_end.load(wheel.fetch(say=say))
 
 
 def say(message):
@@ -145,7 +145,7 @@ def graph_peak(graphs):
 
 
 def compile_times():
-    torchair, rows = front_end(), []
+    torchair, rows = load_front_end(), []
     for name in ("T5", "BERT", "ResNet"):
         say(f"compiling {name}")
         model, inputs = clean_model(name)
@@ -174,7 +174,7 @@ def long_function(blocks):
 
 def measure_long(blocks, traces_memory):
     """In a process of its own, so that no earlier compile has filled a cache."""
-    front_end()
+    load_front_end()
     for count in (1, blocks):  # the first pays for the imports
         torch._dynamo.reset()
         gc.collect()
@@ -209,7 +209,7 @@ def scaling():
 
 def measure_round_trip(through_fxfix, dynamic):
     if through_fxfix:
-        front_end()
+        load_front_end()
 
     def round_trip(x, window):
         return torch.istft(torch.stft(x, 2048, 1024, window=window, return_complex=True), 2048, 1024, window=window)
@@ -234,7 +234,7 @@ def round_trips():
 
 
 def calls():
-    torchair, rows = front_end(), []
+    torchair, rows = load_front_end(), []
     model, inputs = clean_model("BERT")
     graphs = compile_once(model, inputs, fxfix.backend(target=TARGET))[1]
     for compiler, alone in (("torchair", torchair.get_npu_backend()), ("inductor", "inductor"), ("eager", "aot_eager")):
@@ -273,7 +273,7 @@ SECTIONS = {
 def main(names):
     if unknown := set(names) - SECTIONS.keys():
         sys.exit(f"Unknown section {unknown.pop()!r}. Choose from: {', '.join(SECTIONS)}.")
-    front_end()
+    load_front_end()
     page = PAGE.read_text(encoding="utf-8")
     for name in names or SECTIONS:
         print(text := SECTIONS[name](), end="\n\n", flush=True)

@@ -11,7 +11,7 @@ import networkx as nx
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxfix.compilers import wheel
+from fxfix.simulator import wheel
 
 ORDINARY, FAULTY, NEW, OUTSIDE = "#e8e8e8", "#f6b0a8", "#b5e0b5", "#ffdf91"
 warnings.formatwarning = lambda message, category, *where: f"{category.__name__}: {message}\n"
@@ -26,9 +26,9 @@ def start(target="A2:8.3.RC2"):
     if has_npu():
         print("Running on this machine's NPU.")
         return "npu", None, importlib.import_module("torchair")
-    from fxfix.compilers import offline
+    from fxfix.simulator import front_end
 
-    torchair = offline.load(wheel.fetch(say=print))
+    torchair = front_end.load(wheel.fetch(say=print))
     print(f"No NPU here. CPU tensors stand for those of an {target}, and torchair's converters are the real ones.")
     return "cpu", target, torchair
 
@@ -45,7 +45,7 @@ def start_inductor():
             pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
             subprocess.run([*pip, "triton-ascend==3.2.0", "pybind11", "pyyaml"], check=True)
         sys.path.insert(0, str(folder))
-    from fxfix.compilers.inductor import offline as generator  # only now: inductor looks for triton as it loads
+    from fxfix.simulator.inductor import generator  # only now: inductor looks for triton as it loads
 
     bench = generator.install(wheel.fetch(say=print))
     print(f"No NPU here. The CPU runs the kernels of torch_npu {wheel.torch_version()}'s real generator.")

@@ -21,7 +21,7 @@ import torch
 import transformers
 
 import fxfix
-from fxfix.compilers import wheel
+from fxfix.simulator import wheel
 
 SENTENCE = "The weather is very nice today, and we are going to the park."
 RATE = 16_000

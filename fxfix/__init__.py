@@ -15,10 +15,10 @@ from fxfix.target import Target
 if TYPE_CHECKING:
     from fxfix import testing
     from fxfix.backend import backend
-    from fxfix.checking import check
     from fxfix.hooks import decompositions, torchair_config
     from fxfix.patterns.fault import Decline, Documented, Example, Fault, ReadInSource, Reported, Scope
     from fxfix.rewriting import rewrite
+    from fxfix.tools.check import check
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,7 +47,7 @@ __all__ = [
 
 _HOMES = {
     "backend": "backend",
-    "check": "checking",
+    "check": "tools.check",
     "rewrite": "rewriting",
     "decompositions": "hooks",
     "torchair_config": "hooks",

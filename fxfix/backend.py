@@ -13,8 +13,8 @@ from torch.fx import GraphModule
 from fxfix.compilers import adapter_for, fake_kernels
 from fxfix.compilers.adapter import Job
 from fxfix.errors import Error
+from fxfix.graph.nodes import is_on_npu
 from fxfix.options import OPTION_NAMES, Options
-from fxfix.passes.nodes import is_on_npu
 from fxfix.passes.protocol import Runner
 from fxfix.patterns.fault import Fault
 from fxfix.pipeline import Pipeline, Survey

@@ -11,16 +11,17 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from fxfix import report
-from fxfix.compilers import fake_kernels, torchair
+from fxfix.compilers import fake_kernels
+from fxfix.compilers.torchair import entry as torchair
 from fxfix.errors import CompilerUnavailable, OptionError, StrictError
+from fxfix.graph import nodes
+from fxfix.graph.one_call import graph_of_call
 from fxfix.options import Options
-from fxfix.passes import nodes
-from fxfix.passes.assembly import Assembly
 from fxfix.passes.constants import prepare_constants_for_ge
-from fxfix.passes.cure import event_for
 from fxfix.passes.decompose import is_composite
+from fxfix.passes.ladder import event_for
 from fxfix.passes.protocol import Compiler
-from fxfix.passes.single import graph_of_call
+from fxfix.passes.rewriter import Assembly
 from fxfix.pipeline import Pipeline
 from fxfix.report import Recorder, Report
 from fxfix.target import Target

@@ -11,18 +11,18 @@ from torch.fx import GraphModule
 
 from fxfix import report
 from fxfix.errors import StrictError
+from fxfix.failures import must_pass_through
+from fxfix.graph import nodes
+from fxfix.graph.uses import mark_saved_outputs
 from fxfix.options import Options
-from fxfix.passes import nodes
-from fxfix.passes.blueprint import Blueprint
 from fxfix.passes.conjugates import fold_conjugated_numbers, with_resolved_inputs
-from fxfix.passes.cure import REQUESTED
-from fxfix.passes.failures import must_pass_through
+from fxfix.passes.ladder import REQUESTED
 from fxfix.passes.protocol import Compiler, Runner
-from fxfix.passes.uses import mark_saved_outputs
 from fxfix.patterns.fault import GE, operator_name
-from fxfix.recovery.findings import Findings
-from fxfix.recovery.supervisor import Supervisor
 from fxfix.report import Event, Recorder, Report
+from fxfix.runtime.findings import Findings
+from fxfix.runtime.supervisor import Supervisor
+from fxfix.runtime.traced_graph import Blueprint
 from fxfix.target import Target
 
 Survey = Callable[[GraphModule, Compiler], None]  # is shown each graph before anything is done to it

@@ -8,10 +8,10 @@ from torch.fx import GraphModule
 
 from fxfix.compilers import advisor_for, fake_kernels
 from fxfix.errors import ModelError
+from fxfix.graph import nodes
 from fxfix.options import Options
-from fxfix.passes import nodes
-from fxfix.passes.assembly import Assembly
 from fxfix.passes.foreign import expand_composites, with_one_fake_mode
+from fxfix.passes.rewriter import Assembly
 from fxfix.pipeline import Pipeline
 from fxfix.report import Recorder, Report
 from fxfix.target import Target

@@ -8,8 +8,8 @@ from torch.fx import GraphModule
 
 from fxfix.backend import backend
 from fxfix.errors import OptionError
-from fxfix.evaluation import evaluate
-from fxfix.passes.nodes import calls
+from fxfix.graph.nodes import calls
+from fxfix.numerics.evaluation import evaluate
 from fxfix.patterns import catalogue
 from fxfix.patterns.fault import Fault, Operator, names_matching, operator_name
 from fxfix.report import Report

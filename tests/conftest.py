@@ -6,7 +6,7 @@ os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 import pytest
 import torch
 
-from fxfix.compilers import offline, wheel
+from fxfix.simulator import front_end, wheel
 
 
 def pytest_configure(config):
@@ -18,7 +18,7 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def torchair():
     """The real torchair front end. It patches torch for good, so every test gets it and none depends on the order."""
-    package = offline.load(wheel.find())
+    package = front_end.load(wheel.find())
     package.get_npu_backend()
     return package
 

@@ -10,7 +10,7 @@ from torch.distributed._functional_collectives import all_reduce
 from torch.nn.parallel import DistributedDataParallel
 
 import fxfix
-from fxfix.compilers import offline, standin, wheel
+from fxfix.simulator import front_end, standin, wheel
 
 
 class Net(nn.Module):
@@ -43,7 +43,7 @@ def refusing_on_rank_zero(graph):
 
 def main():
     dist.init_process_group("gloo")
-    offline.load(wheel.find())
+    front_end.load(wheel.find())
     torch.manual_seed(0)
     plain, reducing = Net(False), Net(True)
 

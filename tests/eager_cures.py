@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fxfix.evaluation import evaluate
-from fxfix.passes.arguments import call_by_name
+from fxfix.numerics.evaluation import evaluate
+from fxfix.patterns.arguments import call_by_name
 from fxfix.patterns.fault import Decline
 from fxfix.patterns.selection import Selection
 

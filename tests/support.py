@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 import fxfix
-from fxfix.compilers import standin
-from fxfix.evaluation import evaluate
-from fxfix.passes.nodes import calls
+from fxfix.graph.nodes import calls
+from fxfix.numerics.evaluation import evaluate
 from fxfix.patterns.fault import names_matching
+from fxfix.simulator import standin
 
 ROOT = Path(__file__).parent.parent
 

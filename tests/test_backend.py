@@ -17,8 +17,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxfix
-from fxfix.compilers import standin
-from fxfix.passes.nodes import calls
+from fxfix.graph.nodes import calls
+from fxfix.simulator import standin
 
 aten = torch.ops.aten
 

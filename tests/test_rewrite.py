@@ -10,8 +10,8 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxfix
-from fxfix.compilers import standin
-from fxfix.passes.nodes import calls
+from fxfix.graph.nodes import calls
+from fxfix.simulator import standin
 
 
 class Net(nn.Module):

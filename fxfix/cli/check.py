@@ -7,8 +7,8 @@ matches torch is downloaded, and its Python files are unpacked into the user's c
 import argparse
 from pathlib import Path
 
-from fxfix.checking.process import Request, run_request
 from fxfix.errors import Error
+from fxfix.tools.check.process import Request, run_request
 
 _LISTS = {
     "enable": "force on a fault or a cure",

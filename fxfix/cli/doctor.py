@@ -11,9 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fxfix.diagnosis.checkup import Checkup
-    from fxfix.diagnosis.layout import as_json
-    from fxfix.diagnosis.machine import inspect_machine
+    from fxfix.tools.doctor.checkup import Checkup
+    from fxfix.tools.layout import as_json
+    from fxfix.tools.machine import inspect_machine
 
     checkup = Checkup(inspect_machine())
     print(as_json(checkup.to_dict()) if arguments.json else checkup)

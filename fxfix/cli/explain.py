@@ -23,9 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fxfix.diagnosis.entries import CatalogueUnavailable, read_catalogue
-    from fxfix.diagnosis.explanations import explain
-    from fxfix.diagnosis.layout import as_json, paragraphs
+    from fxfix.tools.entries import CatalogueUnavailable, read_catalogue
+    from fxfix.tools.explain.explanations import explain
+    from fxfix.tools.layout import as_json, paragraphs
 
     with _opened(arguments.log) as stream:
         try:

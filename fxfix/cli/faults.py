@@ -16,10 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fxfix.diagnosis import manual
-    from fxfix.diagnosis.entries import named, read_catalogue
-    from fxfix.diagnosis.layout import as_json, paragraphs
-    from fxfix.diagnosis.signs import SIGNS
+    from fxfix.tools import manual
+    from fxfix.tools.entries import named, read_catalogue
+    from fxfix.tools.explain.signs import SIGNS
+    from fxfix.tools.layout import as_json, paragraphs
 
     target = None if arguments.target is None else Target.parse(arguments.target)
     if arguments.markdown and (target or arguments.name):

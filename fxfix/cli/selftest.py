@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fxfix.diagnosis.layout import as_json
-    from fxfix.diagnosis.selftest import selftest
+    from fxfix.tools.layout import as_json
+    from fxfix.tools.selftest.verdicts import selftest
 
     target = None if arguments.target is None else Target.parse(arguments.target)
     if not 0 < arguments.timeout <= _LONGEST:

@@ -19,21 +19,22 @@ def adapter_for(options: "Options", on_npu: bool) -> "Adapter":
         from fxfix.compilers import generic
 
         return generic.compile_graph
-    from fxfix.compilers import torchair
+    from fxfix.compilers.torchair import entry as torchair
 
     return torchair.compile_graph
 
 
 def advisor_for(options: "Options", recorder: "Recorder") -> "Compiler":
     """What is known of a compiler that is not going to be called."""
-    from fxfix.compilers import offline, torchair
+    from fxfix.compilers.torchair import entry as torchair
     from fxfix.passes.protocol import Compiler
     from fxfix.patterns.fault import ACLNN, GE, INDUCTOR
+    from fxfix.simulator import front_end
 
     if options.compiler != "torchair":
         routes = {"eager": {ACLNN}, "npugraph_ex": {ACLNN}, "inductor": {INDUCTOR, ACLNN}}
         return Compiler(frozenset(routes.get(str(options.compiler), {GE, ACLNN})))
     config = torchair.config_for("torchair", options)
-    if offline.is_offline():
+    if front_end.is_offline():
         recorder.note("Nothing ran on an NPU: torchair's real converters were asked about each node.")
     return torchair.advisor(config)

@@ -13,7 +13,7 @@ from torch._dispatch.python import no_python_dispatcher
 from torch._prims_common import canonicalize_dim
 from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 
-from fxfix.compilers.adapter import private
+from fxfix.private import private
 
 
 def _unfold_backward(grad_in: Tensor, input_sizes: Sequence[int], dim: int, size: int, step: int) -> Tensor:

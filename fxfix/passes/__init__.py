@@ -1,1 +1,1 @@
-"""Mechanism: each pass takes one ATen graph. A compiler is known here only through `protocol.Compiler`."""
+"""One graph in, one graph out. A pass knows a compiler only through `protocol`, and no fault by name."""

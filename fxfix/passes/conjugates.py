@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from fxfix.passes import nodes
+from fxfix.graph import nodes
+from fxfix.graph.tracing import fake_mode_of, faking
 from fxfix.passes.protocol import Runner
-from fxfix.passes.tracing import fake_mode_of, faking
 
 aten = torch.ops.aten
 

@@ -4,8 +4,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fxfix.passes import nodes
-from fxfix.passes.tracing import fake_mode_of, faking, fresh
+from fxfix.graph import nodes
+from fxfix.graph.tracing import fake_mode_of, faking, fresh
 
 aten = torch.ops.aten
 

@@ -8,12 +8,12 @@ import torch
 from torch._decomp import decomposition_table
 from torch.fx import GraphModule, Node
 
-from fxfix.passes import layout
-from fxfix.passes.nodes import calls, is_random, tensors_in, value_of, viewed_node, written_nodes
-from fxfix.passes.prims import prims_to_aten
-from fxfix.passes.tracing import trace
+from fxfix.graph import layout
+from fxfix.graph.nodes import calls, is_random, tensors_in, value_of, viewed_node, written_nodes
+from fxfix.graph.tracing import trace
 from fxfix.patterns.fault import Decline, operator_name
-from fxfix.patterns.unconverted import check_memory
+from fxfix.patterns.lowerings import check_memory
+from fxfix.patterns.lowerings.prims import prims_to_aten
 
 _MOST_NODES = 1000
 

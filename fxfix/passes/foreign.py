@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_map_only
 
 from fxfix import report
 from fxfix.errors import ModelError
-from fxfix.passes import nodes
+from fxfix.graph import nodes
+from fxfix.graph.symbols import symbols_in
+from fxfix.graph.tracing import splice, trace
+from fxfix.graph.uses import must_stay_a_view
 from fxfix.passes.decompose import is_composite
-from fxfix.passes.symbols import symbols_in
-from fxfix.passes.tracing import splice, trace
-from fxfix.passes.uses import must_stay_a_view
 from fxfix.patterns.fault import Decline
 
 

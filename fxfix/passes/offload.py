@@ -6,8 +6,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from fxfix.passes import nodes
-from fxfix.passes.nodes import Place
+from fxfix.graph import nodes
+from fxfix.graph.nodes import Place
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")

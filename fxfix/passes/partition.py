@@ -16,13 +16,13 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from fxfix.passes import layout, nodes
+from fxfix.graph import layout, nodes
+from fxfix.graph.symbols import hoist_sizes, symbols_in
+from fxfix.graph.tracing import fake_mode_of, faking, fresh
 from fxfix.passes.constants import move_constants_once
 from fxfix.passes.offload import offload
 from fxfix.passes.protocol import Runner
 from fxfix.passes.schedule import is_free, schedule
-from fxfix.passes.symbols import hoist_sizes, symbols_in
-from fxfix.passes.tracing import fake_mode_of, faking, fresh
 
 aten = torch.ops.aten
 _STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)

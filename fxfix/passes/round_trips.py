@@ -5,11 +5,11 @@ from collections.abc import Hashable
 import torch
 from torch.fx import Graph, Node
 
-from fxfix.passes import layout, nodes
-from fxfix.passes.arguments import signature
-from fxfix.passes.nodes import Place
-from fxfix.patterns.float64 import NARROWER
-from fxfix.patterns.rank import MOST_AXES, RESHAPES
+from fxfix.graph import layout, nodes
+from fxfix.graph.nodes import Place
+from fxfix.patterns.arguments import signature
+from fxfix.patterns.faults.float64 import NARROWER
+from fxfix.patterns.faults.rank import MOST_AXES, RESHAPES
 
 aten = torch.ops.aten
 

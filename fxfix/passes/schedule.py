@@ -13,9 +13,9 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from fxfix.passes import layout, nodes
-from fxfix.passes.nodes import Place, is_marker
-from fxfix.passes.symbols import symbols_in
+from fxfix.graph import layout, nodes
+from fxfix.graph.nodes import Place, is_marker
+from fxfix.graph.symbols import symbols_in
 from fxfix.patterns.fault import operator_name
 
 aten = torch.ops.aten

@@ -1,4 +1,4 @@
-"""Knowledge: the faults, one file for each family. A `Fault` at the top of any file here is in the catalogue."""
+"""Knowledge: the faults and the lowerings. Nothing here knows of FX."""
 
 import functools
 import importlib

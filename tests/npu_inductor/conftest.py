@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from fxfix.compilers import wheel
-from fxfix.compilers.inductor import offline
 from fxfix.compilers.inductor.generator import Kind, generator_for
+from fxfix.simulator import wheel
+from fxfix.simulator.inductor import generator
 
 
 @pytest.fixture(scope="session")
@@ -16,14 +16,14 @@ def torchair():
 
 @pytest.fixture(scope="session")
 def installed(request, tmp_path_factory):
-    if reason := offline.missing():
+    if reason := generator.missing():
         pytest.skip(reason)
     if any(Path(__file__).parent not in item.path.parents for item in request.session.items):
         pytest.skip("the generator needs a process of its own: run pytest tests/npu_inductor")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
         patch.delenv("CI", raising=False)  # with it set, inductor raises on the fallbacks that torch_npu relies on
-        yield offline.install(wheel.find())
+        yield generator.install(wheel.find())
 
 
 @pytest.fixture(autouse=True)

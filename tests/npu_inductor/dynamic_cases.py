@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import fxfix
-from fxfix.evaluation import evaluate
+from fxfix.numerics.evaluation import evaluate
 
 SIZES = [(32, 16), (14, 10), (64, 16), (33, 50)]
 

@@ -10,7 +10,7 @@ from torch._inductor import config
 
 import fxfix
 from fxfix.compilers.inductor.generator import Kind, generator_for
-from fxfix.evaluation import evaluate
+from fxfix.numerics.evaluation import evaluate
 
 REPORTED = [(32, 16), (16, 16), (64, 16)]
 

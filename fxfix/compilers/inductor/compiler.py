@@ -24,13 +24,13 @@ from fxfix.compilers.inductor.generator import Kind, generator_for
 from fxfix.compilers.inductor.proof import Unproven
 from fxfix.compilers.inductor.static import PerSignature
 from fxfix.compilers.inductor.watcher import Watcher
+from fxfix.failures import must_pass_through
+from fxfix.graph import nodes
+from fxfix.graph.numel import annotate_numels
+from fxfix.graph.symbols import symbols_in
+from fxfix.graph.tracing import fake_mode_of, results_of
 from fxfix.options import FROZEN_LAUNCH
-from fxfix.passes import nodes
-from fxfix.passes.failures import must_pass_through
-from fxfix.passes.numel import annotate_numels
 from fxfix.passes.protocol import Compiler, Runner
-from fxfix.passes.symbols import symbols_in
-from fxfix.passes.tracing import fake_mode_of, results_of
 from fxfix.patterns.fault import INDUCTOR, GeOp
 from fxfix.report import Event
 from fxfix.target import Target

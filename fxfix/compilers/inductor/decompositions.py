@@ -10,11 +10,11 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxfix import report
+from fxfix.graph import nodes
+from fxfix.graph.tracing import fake_mode_of, faking, splice, trace
+from fxfix.graph.uses import must_stay_a_view
 from fxfix.options import Options
-from fxfix.passes import nodes
-from fxfix.passes.arguments import call_by_name
-from fxfix.passes.tracing import fake_mode_of, faking, splice, trace
-from fxfix.passes.uses import must_stay_a_view
+from fxfix.patterns.arguments import call_by_name
 from fxfix.patterns.fault import EVERY_OPERATOR, INDUCTOR, Call, Fault, GeOp, names_matching, operator_name
 from fxfix.target import Target
 

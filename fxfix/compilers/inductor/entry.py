@@ -10,13 +10,14 @@ from torch._inductor import compile_fx as inductor
 from torch._inductor import config
 from torch.fx import GraphModule
 
-from fxfix.compilers.adapter import Job, hooked
+from fxfix.compilers.adapter import Job
 from fxfix.compilers.inductor import caches
 from fxfix.compilers.inductor.decompositions import Decompositions
 from fxfix.compilers.inductor.handover import compile_aten
 from fxfix.errors import OptionError, first_line, unknown_name
 from fxfix.options import OPTION_NAMES
 from fxfix.passes.protocol import Runner
+from fxfix.private import hooked
 from fxfix.target import Target
 
 

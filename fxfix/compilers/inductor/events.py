@@ -8,9 +8,9 @@ from torch.fx import Node
 from fxfix import report
 from fxfix.compilers.inductor.proof import Unproven
 from fxfix.errors import first_line
+from fxfix.graph import nodes
+from fxfix.graph.numel import Numel
 from fxfix.options import FROZEN_LAUNCH
-from fxfix.passes import nodes
-from fxfix.passes.numel import Numel
 from fxfix.patterns.fault import operator_name
 from fxfix.report import Event
 

@@ -10,9 +10,9 @@ from torch.fx import GraphModule, Node
 from fxfix.compilers.adapter import Job, boxed
 from fxfix.compilers.inductor.compiler import InductorCompiler
 from fxfix.compilers.inductor.decompositions import Decompositions
-from fxfix.passes import layout, nodes
+from fxfix.graph import layout, nodes
+from fxfix.graph.tracing import results_of
 from fxfix.passes.protocol import Runner
-from fxfix.passes.tracing import results_of
 from fxfix.target import Target
 
 

@@ -7,7 +7,7 @@ import torch
 from torch._inductor import lowering
 from torch._inductor.decomposition import decompositions
 
-from fxfix.passes.nodes import tensors_in
+from fxfix.graph.nodes import tensors_in
 from fxfix.patterns.fault import ACLNN, INDUCTOR, names_matching
 
 _GENERATED, _HANDED_BACK, _EITHER = frozenset({INDUCTOR}), frozenset({ACLNN}), frozenset({INDUCTOR, ACLNN})

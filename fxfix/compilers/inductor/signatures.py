@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
-from fxfix.passes import layout, nodes
+from fxfix.graph import layout, nodes
 from fxfix.patterns.fault import operator_name
 
 _NUMBERS = (bool, int, float)

@@ -17,11 +17,11 @@ from fxfix.compilers.inductor.events import WHOLE_GRAPH
 from fxfix.compilers.inductor.proof import Unproven
 from fxfix.compilers.inductor.signatures import fakes_like, is_number, reads_offsets, signature_of, specialise
 from fxfix.errors import StrictError, first_line
-from fxfix.passes.assembly import Assembly
-from fxfix.passes.failures import must_pass_through
-from fxfix.passes.nodes import copy_graph
+from fxfix.failures import must_pass_through
+from fxfix.graph.nodes import copy_graph
+from fxfix.graph.symbols import symbolic_numbers
 from fxfix.passes.protocol import Compiler, Runner
-from fxfix.passes.symbols import symbolic_numbers
+from fxfix.passes.rewriter import Assembly
 from fxfix.patterns.fault import ACLNN
 from fxfix.report import Event
 from fxfix.target import Target

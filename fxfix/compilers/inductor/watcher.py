@@ -14,13 +14,13 @@ from torch._inductor import compile_fx as inductor
 from torch._inductor.graph import GraphLowering
 from torch.fx import GraphModule, Node
 
-from fxfix.compilers.adapter import hooked
 from fxfix.compilers.inductor import events
 from fxfix.compilers.inductor.generator import NPU_CODEGEN, Generator, Kind
 from fxfix.compilers.inductor.launch import check_launch, repair_launch, varying_reductions
 from fxfix.compilers.inductor.multi_axis import tile_reduced_axes_only, with_padding_masked
 from fxfix.compilers.inductor.proof import Fitting, Unproven
-from fxfix.passes import nodes
+from fxfix.graph import nodes
+from fxfix.private import hooked
 from fxfix.report import Event
 
 _REPAIRS = "_fxfix_repairs"

@@ -1,0 +1,1 @@
+"""torchair and npugraph_ex."""

@@ -1,0 +1,48 @@
+"""The `avg_pool3d` converters that released torchair lacks. They have not been run on a chip."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from fxfix.patterns.arguments import by_name
+from fxfix.private import private
+
+aten = torch.ops.aten
+
+
+def register_converters(torchair: Any) -> None:
+    """Lasts for the process, as every torchair converter does."""
+    ge = importlib.import_module("torchair._ge_concrete_graph.ge_apis")
+    utils = importlib.import_module("torchair._ge_concrete_graph.utils")
+
+    def pooled(emit: Any, tensors: list[Any], laid_out: int, arguments: dict[str, Any]) -> Any:
+        """`emit` on a batch in NCDHW layout."""
+        batched = arguments["x"].rank == 5
+        result = emit(
+            *(tensor if batched else ge.Unsqueeze(tensor, axes=[0]) for tensor in tensors),
+            ksize=[1, 1, *arguments["kernel_size"]],
+            strides=[1, 1, *arguments["stride"]],
+            pads=[amount for amount in arguments["padding"] for _ in range(2)],
+            ceil_mode=arguments["ceil_mode"],
+            count_include_pad=arguments["count_include_pad"],
+            divisor_override=arguments["divisor_override"] or 0,
+            data_format="NCDHW",
+        )
+        private(utils, "specific_op_input_layout")(result, indices=laid_out, layout="NCDHW")
+        private(utils, "specific_op_output_layout")(result, indices=0, layout="NCDHW")
+        return result if batched else ge.Squeeze(result, axis=[0])
+
+    def forward(*args: Any, meta_outputs: Any = None, **kwargs: Any) -> Any:
+        arguments = by_name(aten.avg_pool3d.default, args, kwargs)
+        return pooled(private(ge, "AvgPool3D"), [arguments["x"]], 0, arguments)
+
+    def backward(*args: Any, meta_outputs: Any = None, **kwargs: Any) -> Any:
+        def emit(x: Any, gradient: Any, **attributes: Any) -> Any:
+            return private(ge, "AvgPool3DGrad")(ge.Shape(x), gradient, **attributes)
+
+        arguments = by_name(aten.avg_pool3d_backward.default, args, kwargs)
+        return pooled(emit, [arguments["x"], arguments["grad_output"]], 1, arguments)
+
+    torchair.register_fx_node_ge_converter(aten.avg_pool3d.default)(forward)
+    torchair.register_fx_node_ge_converter(aten.avg_pool3d_backward.default)(backward)

@@ -1,0 +1,224 @@
+"""Questions about one node of an ATen graph."""
+
+import enum
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+
+from fxfix.patterns.arguments import SYMBOLIC
+from fxfix.patterns.fault import operator_name
+
+aten = torch.ops.aten
+COLLECTIVE_NAMESPACES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "c10d", "_dtensor")
+MARKERS = ("air.scope_", "air.record.", "air.wait.", "npu.super_kernel_scope_")
+_SIZE_QUERIES = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")
+_ASSERTIONS = ("aten._assert_", "aten._functional_assert_", "aten.sym_constrain_range", "aten._linalg_check_errors")
+ORIGIN = "fxfix_origin"  # in a node's meta: the name of the traced node that it is, or is a part of
+_PLACE = "fxfix_place"
+_FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+).*\n?(?P<code>(?![ \t]*File ").*)')
+LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+
+
+class Place(enum.Enum):
+    """Where a node runs."""
+
+    GRAPH = "in the compiled graph"
+    HOST = "outside, at no cost: size arithmetic, a view, an assertion, or a node that is on the CPU already"
+    OUTSIDE = "eagerly on the NPU, between compiled pieces"
+    CPU = "on the CPU"
+
+
+def place_of(node: Node) -> Place:
+    if node.target is operator.getitem and isinstance(node.args[0], Node):
+        return place_of(node.args[0])
+    place: Place = node.meta.get(_PLACE, Place.GRAPH)
+    return place
+
+
+def set_place(node: Node, place: Place) -> None:
+    node.meta[_PLACE] = place
+
+
+def calls(graph: Graph) -> list[Node]:
+    """The nodes that do something. A `getitem` belongs to the node whose output it picks."""
+    return [node for node in graph.nodes if node.op == "call_function" and node.target is not operator.getitem]
+
+
+def graphs_in(gm: GraphModule) -> list[GraphModule]:
+    """The graph, and the branches inside it."""
+    return [module for module in gm.modules() if isinstance(module, GraphModule)]
+
+
+def copy_graph(gm: GraphModule) -> GraphModule:
+    """A graph to edit, branches and all, with the same node names. Constants and fake values are shared."""
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in gm.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.set_codegen(gm.graph._codegen)
+    copy = GraphModule(gm, graph)
+    copy.meta.update(gm.meta)
+    if hasattr(gm, "_has_frozen_params"):  # inductor's mark for a graph that it must not cache
+        copy._has_frozen_params = gm._has_frozen_params
+    for name, branch in list(copy.named_children()):
+        if isinstance(branch, GraphModule):
+            setattr(copy, name, copy_graph(branch))
+    return copy
+
+
+def attribute_of(node: Node) -> Any:
+    """What a `get_attr` node reads."""
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def value_of(node: Node) -> Any:
+    """The node's fake value."""
+    if "val" not in node.meta and node.op == "get_attr":
+        return attribute_of(node)
+    return node.meta.get("val")
+
+
+def values_of(node: Node) -> tuple[Any, Any]:
+    """The node's arguments and keyword arguments, as fake values."""
+    if node.target is aten.lift_fresh_copy.default:  # the one operator that is given a real tensor
+        return map_arg(node.args, lambda n: attribute_of(n) if n.op == "get_attr" else value_of(n)), {}
+    return map_arg(node.args, value_of), map_arg(node.kwargs, value_of)
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    leaves = [value] if isinstance(value, torch.Tensor) else tree_leaves(value)
+    return (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+
+def is_on_npu(value: Any) -> bool:
+    return any(tensor.device.type in ("npu", "privateuseone") for tensor in tensors_in(value))
+
+
+def real_operator(node: Node) -> Any:
+    """The operator that a node runs, seen through the wrappers that functionalisation adds."""
+    return unwrapped(node.target, node.args)
+
+
+def unwrapped(op: Any, args: Sequence[Any]) -> Any:
+    if not isinstance(op, torch._ops.HigherOrderOperator):
+        return op
+    if op.name().startswith("auto_functionalized"):
+        return args[0]
+    return args[1] if op.name() == "with_effects" else op
+
+
+def branches_of(node: Node) -> list[GraphModule]:
+    """The graphs that `torch.cond` and its kind run."""
+    attributes = (attribute_of(source) for source in node.all_input_nodes if source.op == "get_attr")
+    return [attribute for attribute in attributes if isinstance(attribute, GraphModule)]
+
+
+def reachable(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    found = set(start)
+    pending = list(found)
+    while pending:
+        new = set(neighbours(pending.pop())) - found
+        found |= new
+        pending += new
+    return found
+
+
+def is_custom(op: Any) -> bool:
+    return isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prims", *COLLECTIVE_NAMESPACES)
+
+
+def is_collective(node: Node) -> bool:
+    name = operator_name(real_operator(node))
+    return name.partition(".")[0] in COLLECTIVE_NAMESPACES or bool(
+        re.match(r"(npu_define\.|npu\..*(all_?reduce|all_?gather|reduce_scatter|all_?to_?all|distribute))", name)
+    )
+
+
+def is_random(node: Node) -> bool:
+    op = real_operator(node)
+    if "attention" in operator_name(op) and isinstance(op, torch._ops.OpOverload):
+        given = dict(zip((argument.name for argument in op._schema.arguments), node.args, strict=False)) | node.kwargs
+        return bool(given.get("dropout_p", 0) != 0 or given.get("keep_prob", 1) != 1)
+    in_branches = (is_random(inner) for branch in branches_of(node) for inner in calls(branch.graph))
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) or any(in_branches)
+
+
+def is_marker(node: Node) -> bool:
+    """Is this one of torchair's scope or stream markers, which compute nothing?"""
+    return operator_name(node.target).startswith(MARKERS)
+
+
+def has_effect(node: Node) -> bool:
+    """Is the node called for what it does elsewhere? So is a custom operator that neither returns nor writes."""
+    if operator_name(node.target) == "higher_order.with_effects":
+        return not is_assertion(node)
+    op: Any = node.target
+    return is_custom(op) and not (op._schema.returns or written_nodes(node) or is_marker(node))
+
+
+def is_assertion(node: Node) -> bool:
+    return operator_name(real_operator(node)).startswith(_ASSERTIONS)
+
+
+def is_size_arithmetic(node: Node) -> bool:
+    """Does the node compute a number from sizes and other numbers, without reading a tensor's data?"""
+    if node.op != "call_function" or not isinstance(value_of(node), (*SYMBOLIC, int, float)):
+        return False
+    if operator_name(node.target).startswith(_SIZE_QUERIES):
+        return True
+    return all(isinstance(value_of(source), (*SYMBOLIC, int, float)) for source in node.all_input_nodes)
+
+
+def viewed_node(node: Node) -> Node | None:
+    """The node whose memory this node's result shares, if it is a view."""
+    source = node.args[0] if node.op == "call_function" and node.args else None
+    if not isinstance(source, Node):
+        return None
+    if node.target is operator.getitem:
+        return source if viewed_node(source) else None
+    is_view = getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+    return source if is_view and not written_nodes(node) else None
+
+
+def base_node(node: Node) -> Node:
+    """The node that owns the memory behind a chain of views."""
+    while (source := viewed_node(node)) is not None:
+        node = source
+    return node
+
+
+def written_nodes(node: Node) -> list[Node]:
+    """The arguments that this node changes in place."""
+    if not isinstance(node.target, torch._ops.OpOverload) or not node.target._schema.is_mutable:
+        return []
+    given = [
+        node.args[index] if index < len(node.args) else node.kwargs.get(argument.name)
+        for index, argument in enumerate(node.target._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    return [leaf for leaf in tree_leaves(given) if isinstance(leaf, Node)]
+
+
+def written_bases(graph: Graph) -> set[Node]:
+    """The nodes whose memory the graph changes in place."""
+    return {base_node(written) for node in calls(graph) for written in written_nodes(node)}
+
+
+def source_line(node: Node) -> str | None:
+    """`file:line: code` of the innermost frame that is not PyTorch's own."""
+    frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
+    own = [frame for frame in frames if not frame["file"].startswith(LIBRARIES)]
+    if not own:  # a model made of PyTorch's own modules has no line of the user's
+        modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+        path, kind = next(reversed(modules.values()), (None, None))
+        if path or not frames:
+            return path and f"the module {path} ({getattr(kind, '__name__', kind)})"
+        own = frames
+    return f"{own[-1]['file']}:{own[-1]['line']}: {own[-1]['code'].strip()}".removesuffix(": ")

@@ -1,0 +1,155 @@
+"""Trace a replacement for one node, check it against that node, and splice it in."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+
+from fxfix.errors import CureError
+from fxfix.graph import layout
+from fxfix.graph.nodes import ORIGIN, attribute_of, calls, value_of, viewed_node, written_nodes
+from fxfix.patterns.arguments import describe
+from fxfix.patterns.fault import Decline
+from fxfix.patterns.faults.rank import MOST_AXES
+
+aten = torch.ops.aten
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "fwd_nn_module_stack", "seq_nr", "custom", ORIGIN)
+
+
+def fake_mode_of(values: Any) -> FakeTensorMode:
+    fake = next((leaf for leaf in tree_leaves(values) if isinstance(leaf, FakeTensor)), None)
+    return fake.fake_mode if fake is not None else detect_fake_mode() or FakeTensorMode()
+
+
+@contextlib.contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    """Run operators on this mode's fake tensors, as AOTAutograd did, and leave no new unbacked symbol pending."""
+    symbols = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext()
+    with mode, symbols, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def fresh(value: Any) -> Any:
+    """A fake with the same metadata, but no identity or known value for a trace to latch on to."""
+    if not isinstance(value, Tensor):
+        return value
+    mode = fake_mode_of(value)
+    copy: Any = (value if isinstance(value, FakeTensor) else mode.from_tensor(value, static_shapes=True)).detach()
+    copy.constant = None
+    torch._C._set_conj(copy, False)  # a compiled graph has no lazy conjugate
+    return copy
+
+
+def trace(
+    function: Callable[[Any, Any], Any],
+    node: Node,
+    keep_alias: bool = False,
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+) -> GraphModule:
+    """`function(args, kwargs)` as a graph over the node's inputs, whose result can stand for the node's."""
+    inputs, expected = node.all_input_nodes, value_of(node)
+
+    def replacement(*values: Any) -> Any:
+        given = dict(zip(inputs, values, strict=True))
+        result = function(map_arg(node.args, given.__getitem__), map_arg(node.kwargs, given.__getitem__))
+        shared = [value for value in values if isinstance(value, Tensor)]
+        return _conformed(result, expected, shared, viewed_node(node) is not None, keep_alias)
+
+    with faking(fake_mode_of([expected, *map(value_of, inputs)])):
+        values = [fresh(value_of(source)) for source in inputs]
+        gm: GraphModule = make_fx(replacement, decompositions)(*values)
+        if any(map(written_nodes, calls(gm.graph))) and not written_nodes(node):
+            gm = make_fx(torch.func.functionalize(gm.forward), decompositions)(*values)
+    if isinstance(expected, list | tuple) and all(user.target is operator.getitem for user in node.users):
+        picked, output = {user.args[1] for user in node.users}, gm.graph.find_nodes(op="output")[0]
+        output.args = ([result if index in picked else None for index, result in enumerate(results_of(gm))],)
+    gm.graph.eliminate_dead_code()
+    if any(isinstance(attribute_of(constant), FakeTensor) for constant in gm.graph.find_nodes(op="get_attr")):
+        raise CureError("it computes with a tensor that is not one of its named arguments, such as one of call.args")
+    return gm
+
+
+def _conformed(result: Any, expected: Any, inputs: list[Tensor], is_view: bool, keep_alias: bool) -> Any:
+    """Check shapes and dtypes, and give the result the layout and the aliasing that later nodes rely on."""
+    if expected is None:
+        return None
+    if isinstance(expected, list | tuple):
+        if not isinstance(result, list | tuple) or len(result) != len(expected):
+            raise CureError(f"it returns {describe(result)} in place of {describe(expected)}")
+        # None stands for an output that nobody reads; `splice` holds the cure to that.
+        pairs = zip(result, expected, strict=True)
+        return [None if got is None else _conformed(got, want, inputs, is_view, keep_alias) for got, want in pairs]
+    if not isinstance(expected, Tensor):
+        return result
+    if not isinstance(result, Tensor) or result.dtype != expected.dtype or not _same_shape(result, expected):
+        raise CureError(f"it returns {describe(result)} in place of {describe(expected)}")
+    is_alias = any(torch._C._is_alias_of(result, tensor) for tensor in inputs)  # type: ignore[attr-defined]
+    if is_view and is_alias and layout.same_strides(result, expected):
+        return result
+    if keep_alias:
+        raise Decline("the result must stay a view of the same memory")
+    # Restoring the layout takes a permute, which no kernel does beyond so many axes.
+    order = layout.storage_order(expected) if expected.dim() <= MOST_AXES else list(range(expected.dim()))
+    if not layout.is_dense_in(result, order) or (is_alias and not is_view):
+        if order == sorted(order):
+            result = result.clone(memory_format=torch.contiguous_format)
+        else:
+            result = result.permute(order).clone(memory_format=torch.contiguous_format).permute(layout.inverse(order))
+    if not is_view:
+        inputs.append(result)  # no later output may share this one's memory
+    return result
+
+
+def _same_shape(left: Tensor, right: Tensor) -> bool:
+    with disable_proxy_modes_tracing():  # the expected sizes belong to another trace
+        return left.dim() == right.dim() and all(bool(a == b) for a, b in zip(left.shape, right.shape, strict=True))
+
+
+def results_of(replacement: GraphModule) -> Any:
+    return next(iter(reversed(replacement.graph.nodes))).args[0]
+
+
+def splice(gm: GraphModule, node: Node, replacement: GraphModule) -> None:
+    """Put a traced replacement in a node's place. The new nodes keep its stack trace."""
+    graph = gm.graph
+    copies = dict(zip(replacement.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
+    inherited = {key: node.meta[key] for key in _INHERITED if key in node.meta}
+    with graph.inserting_before(node):
+        for original in replacement.graph.nodes:
+            if original.op in ("placeholder", "output"):
+                continue
+            copy = copies[original] = graph.node_copy(original, copies.__getitem__)
+            copy.meta.update(inherited)
+            if original.op == "get_attr":
+                copy.target = _adopt(gm, getattr(replacement, original.target))
+    result = map_arg(results_of(replacement), copies.__getitem__)
+    if isinstance(result, list | tuple):
+        for user in [user for user in node.users if user.target is operator.getitem]:
+            index: Any = user.args[1]
+            _replace(user, result[index])
+    _replace(node, result)
+
+
+def _replace(node: Node, result: Any) -> None:
+    for user in list(node.users):
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda arg: result if arg is node else arg)
+    node.graph.erase_node(node)
+
+
+def _adopt(gm: GraphModule, constant: Tensor) -> str:
+    """Make a constant an attribute of the graph, once however often it is used."""
+    names = gm.meta.setdefault("fxfix_constants", {})
+    name: str = names.setdefault(id(constant), f"_fxfix_constant{len(names)}")
+    if getattr(gm, name, None) is not constant:
+        gm.register_buffer(name, constant)
+    return name

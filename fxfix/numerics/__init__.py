@@ -1,0 +1,1 @@
+"""The one answer to "are these results equal"."""

@@ -1,0 +1,1 @@
+"""The mathematics that several cures and lowerings share."""

@@ -1,0 +1,133 @@
+"""Activations and their gradients."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxfix.patterns.calls import lowers_without
+from fxfix.patterns.fault import GE, Call, Decline, Documented, Example, Fault, ReadInSource, Reported, Scope
+from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.toolkit import aten, widened
+
+RELU6_GRAD = Fault(
+    "relu6_grad_broadcast",
+    op=aten.hardtanh_backward.default,
+    when=lambda grad_output, x: grad_output.dtype != x.dtype or grad_output.shape != x.shape,
+    reason="an old shape inference for the ReLU6 gradient shadows the new one, and wants one shape and dtype",
+    applies=Scope(routes={GE}),
+    evidence=[
+        Reported("CANN issue 6956"),
+        Documented("CANN ops-nn, activation/relu6_grad/op_graph/relu6_grad_proto.h"),
+    ],
+    symptoms=[r"Relu6Grad"],
+    examples=[
+        Example(lambda grad, x: aten.hardtanh_backward(grad, x, 0, 6), lambda: [torch.randn(5, 1), torch.randn(7)])
+    ],
+)
+
+
+@RELU6_GRAD.cure
+def broadcast_first(grad_output: Tensor, x: Tensor, min_val: float, max_val: float) -> object:
+    """Bring both operands to their common shape and dtype."""
+    dtype = torch.result_type(grad_output, x)
+    return aten.hardtanh_backward(*torch.broadcast_tensors(grad_output.to(dtype), x.to(dtype)), min_val, max_val)
+
+
+GELU_EXACT = Fault(
+    "gelu_exact",
+    when=lambda approximate: approximate == "none",
+    mended=lambda call: lowers_without(call, "Gelu", "GeluGrad"),
+    opt_in=True,  # the cure is several kernels in place of one, in every transformer
+    reason="the converter ignores `approximate`, so the exact GELU runs in its tanh form, off by up to 5e-4",
+    applies=Scope(routes={GE}),
+    evidence=[
+        ReadInSource("torchair, ge_converter/aten/gelu.py and gelu_backward.py"),
+        Documented("CANN ops-nn, activation/gelu/README.md"),
+    ],
+    examples=[Example(F.gelu, lambda: [torch.randn(4, 9, requires_grad=True)])],
+)
+
+
+def _normal_cdf(x: Tensor) -> Tensor:
+    return (torch.erf(x * math.sqrt(0.5)) + 1) * 0.5
+
+
+@GELU_EXACT.cure_for(aten.gelu.default)
+def gelu_by_erf(x: Tensor) -> Tensor:
+    """Write it with `erf`."""
+    return (widened(x) * _normal_cdf(widened(x))).to(x.dtype)
+
+
+@GELU_EXACT.cure_for(aten.gelu_backward.default, name="gelu_by_erf")
+def gelu_backward_by_erf(grad_output: Tensor, x: Tensor, call: Call) -> Tensor:
+    """Write it with `erf`."""
+    x = widened(x)
+    density = torch.exp(x * x * -0.5) / math.sqrt(2 * math.pi)
+    return (widened(grad_output) * (_normal_cdf(x) + x * density)).to(call.result.dtype)
+
+
+SAFE_SOFTMAX = Fault(
+    "safe_softmax",
+    op=aten._safe_softmax.default,
+    mended=lambda call: any(op.type in ("Select", "SelectV2", "MaskedFill") for op in call.lowered() or ()),
+    reason="the converter emits a plain softmax, so a row of attention that is wholly masked is not set to zero",
+    applies=Scope(routes={GE}),
+    evidence=ReadInSource("torchair, ge_converter/aten/_softmax.py"),
+    examples=[Example(lambda x: aten._safe_softmax(x, -1), lambda: [torch.tensor([[1.0, 2.0], [-math.inf] * 2])])],
+)
+
+
+@SAFE_SOFTMAX.cure
+def zero_masked_rows(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Take the softmax, and zero the rows that hold nothing but minus infinity."""
+    weights = torch.softmax(x, dim, dtype)
+    return weights.masked_fill(~(x != -math.inf).any(dim, keepdim=True), 0) if x.is_floating_point() else weights
+
+
+ACTIVATIONS = unconverted(
+    "activation",
+    "the gradients of SiLU, Mish and the shrinking activations, nor in older releases Mish and CELU",
+    Example(lambda x: F.silu(x) + F.mish(x), lambda: [torch.randn(4, 9, requires_grad=True)]),
+)
+
+
+@ACTIVATIONS.cure_for(aten.hardshrink_backward.default, aten.softshrink_backward.default)
+def shrink_backward(grad: Tensor, x: Tensor, lambd: float) -> Tensor:
+    """Zero the gradient where the input was shrunk to zero."""
+    return torch.where(x.abs() <= lambd, 0, grad)
+
+
+@ACTIVATIONS.cure_for(aten.silu_backward.default)
+def silu_backward(grad_output: Tensor, x: Tensor, call: Call) -> Tensor:
+    """Write out the derivative."""
+    gate = widened(x).sigmoid()
+    return (widened(grad_output) * gate * (1 + widened(x) * (1 - gate))).to(call.result.dtype)
+
+
+def _mish_gate(x: Tensor) -> Tensor:
+    return x.exp().log1p().tanh()
+
+
+@ACTIVATIONS.cure_for(aten.mish.default)
+def mish(x: Tensor) -> Tensor:
+    """Write it out, in float32."""
+    return (widened(x) * _mish_gate(widened(x))).to(x.dtype)
+
+
+@ACTIVATIONS.cure_for(aten.mish_backward.default)
+def mish_backward(grad_output: Tensor, x: Tensor, call: Call) -> Tensor:
+    """Write out the derivative."""
+    x = widened(x)
+    gate = _mish_gate(x)
+    return (widened(grad_output) * (gate + x * x.sigmoid() * (1 - gate * gate))).to(call.result.dtype)
+
+
+@ACTIVATIONS.cure_for(aten.expm1.default)
+def expm1_by_tanh(x: Tensor, call: Call) -> Tensor:
+    """Multiply tanh(x / 2) by exp(x) + 1, in which nothing cancels."""
+    if x.dtype == torch.float64:
+        raise Decline("the CPU computes float64 in one step")
+    x = widened(x.to(call.result.dtype))
+    return ((x * 0.5).tanh() * (x.exp() + 1)).to(call.result.dtype)

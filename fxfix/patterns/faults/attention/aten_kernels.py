@@ -1,0 +1,134 @@
+"""ATen's own fused attention, which `scaled_dot_product_attention` picks by device."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxfix.patterns.algorithms.scores import Attention
+from fxfix.patterns.fault import GE, Call, Decline, Example, Fault, ReadInSource, Scope, Trigger
+from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.toolkit import aten, is_static, pad_axis
+
+CPU_ATTENTION = Fault(
+    "cpu_attention",
+    trigger=Trigger.REFUSAL,
+    reason="on the CPU attention traces to an operator that torchair does not convert; NPU tensors never produce it",
+    applies=Scope(routes={GE}),
+    evidence=ReadInSource("op-plugin, op_plugin/ops/opapi/ScaledDotProductAttentionKernelNpuOpApi.cpp"),
+    examples=[
+        Example(
+            lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+            lambda: [torch.randn(2, 3, 5, 4, requires_grad=True)],
+        )
+    ],
+)
+
+
+def _fast_path(x: Tensor, weight: Tensor) -> Any:
+    bias = weight.sum(1)
+    return aten._native_multi_head_attention(x, x, x, 4, 2, weight, bias, weight[:4], bias[:4])
+
+
+ATTENTION = unconverted(
+    "attention",
+    "the attention kernels of other devices, or the fast paths of nn.MultiheadAttention and nn.TransformerEncoderLayer",
+    Example(
+        lambda x: _fast_path(x.view(2, 5, 4), torch.arange(48.0, device=x.device).sin().view(12, 4) / 2),
+        lambda: [torch.randn(40)],
+    ),
+)
+
+_KERNELS = [
+    f"aten._scaled_dot_product_{name}"
+    for name in ("flash_attention", "efficient_attention", "cudnn_attention", "fused_attention_overrideable")
+]
+
+
+def _attention(
+    call: Call, query: Tensor, key: Tensor, value: Tensor, dropout_p: float, is_causal: bool, **rest: Any
+) -> Attention:
+    if dropout_p:
+        raise Decline("its dropout is drawn inside the kernel")
+    if is_causal and "cpu" not in call.op.name() and "flash" in call.op.name() and query.shape[2] != key.shape[2]:
+        raise Decline("this kernel aligns a causal mask in its own way where the lengths differ")
+    bias = rest.get("attn_mask", rest.get("attn_bias"))
+    return Attention(query, key, value, rest["scale"], bias, latest=0 if is_causal else None)
+
+
+@CPU_ATTENTION.cure_for(aten._scaled_dot_product_flash_attention_for_cpu.default)
+@ATTENTION.cure_for(*(f"{kernel}.default" for kernel in _KERNELS))
+def attention_by_matmul(call: Call, **arguments: Any) -> list[Any]:
+    """Write it out as two matrix products and a softmax."""
+    output, peak, total = _attention(call, **arguments).forward()
+    logsumexp, like = (peak + total.log()).squeeze(-1), call.result[1]
+    if like is not None and like.dim() == 4:
+        logsumexp = logsumexp[..., None]
+    elif "efficient" in call.op.name():  # it rounds the length up
+        length = (logsumexp.shape[2] + 31) // 32 * 32 if arguments["compute_log_sumexp"] else 0
+        logsumexp = pad_axis(logsumexp, 2, 0, length - logsumexp.shape[2])
+    # The rest is for the kernel's own backward: the two lengths, the state of dropout, and empty tensors.
+    lengths = iter([arguments["query"].shape[2], arguments["key"].shape[2]])
+    rest = [
+        _blank(like, output) if like is None or isinstance(like, Tensor) else next(lengths) for like in call.result[2:]
+    ]
+    return [output, None if like is None else logsumexp, *rest]
+
+
+def _blank(like: Tensor | None, beside: Tensor) -> Tensor | None:
+    return beside.new_zeros(like.shape, dtype=like.dtype) if like is not None and is_static(like) else None
+
+
+@CPU_ATTENTION.cure_for(aten._scaled_dot_product_flash_attention_for_cpu_backward.default, name="attention_by_matmul")
+@ATTENTION.cure_for(*(f"{kernel}_backward.default" for kernel in _KERNELS), name="attention_by_matmul")
+def attention_backward_by_matmul(grad: Tensor, call: Call, **arguments: Any) -> list[Tensor | None]:
+    """Write it out as two matrix products and a softmax."""
+    gradients = _attention(call, **arguments).backward(grad)
+    return [None if like is None else gradient for gradient, like in zip(gradients, call.result, strict=False)]
+
+
+@ATTENTION.cure_for(aten._native_multi_head_attention.default)
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    embed_dim: int,
+    num_head: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    proj_weight: Tensor,
+    proj_bias: Tensor,
+    mask: Tensor | None,
+    mask_type: int | None,
+    need_weights: bool = False,
+    average_attn_weights: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Write it out as the slow path does."""
+    projections = zip((query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3), strict=True)
+    q, k, v = (F.linear(*parts).unflatten(2, (num_head, -1)).transpose(1, 2) for parts in projections)
+    scores = (q * (embed_dim // num_head) ** -0.5) @ k.mT
+    if mask is not None:  # the kernel hides wherever the mask is not zero, whatever its dtype
+        is_padding = mask_type == 1 and mask.dim() == 2
+        scores = scores.masked_fill((mask[:, None, None] if is_padding else mask).bool(), -torch.inf)
+    weights = scores.softmax(-1)
+    output = F.linear((weights @ v).transpose(1, 2).flatten(2), proj_weight, proj_bias)
+    return output, (weights.mean(1) if average_attn_weights else weights) if need_weights else None
+
+
+@ATTENTION.cure_for(aten._transformer_encoder_layer_fwd.default)
+def encoder_layer(src: Tensor, num_heads: int, use_gelu: bool, norm_first: bool, eps: float, **given: Any) -> Tensor:
+    """Write it out as the slow path does."""
+
+    def attend(x: Tensor) -> Tensor:
+        names = ("qkv_weight", "qkv_bias", "proj_weight", "proj_bias", "mask", "mask_type")
+        return multi_head_attention(x, x, x, given["embed_dim"], num_heads, *(given[name] for name in names))[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        x = F.linear(x, given["ffn_weight_1"], given["ffn_bias_1"])
+        return F.linear(F.gelu(x) if use_gelu else x.relu(), given["ffn_weight_2"], given["ffn_bias_2"])
+
+    for number, block in enumerate([attend, feed_forward], start=1):
+        norm = ([given["embed_dim"]], given[f"norm_weight_{number}"], given[f"norm_bias_{number}"], eps)
+        src = src + block(F.layer_norm(src, *norm)) if norm_first else F.layer_norm(src + block(src), *norm)
+    return src

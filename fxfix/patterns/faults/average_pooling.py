@@ -1,0 +1,191 @@
+"""Average pooling. In the graph a 1D pool is a 2D pool of height one."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxfix.patterns.algorithms.windows import (
+    Windows,
+    sliding_windows,
+    spread_over_windows,
+    whole_windows_and_tail,
+    window_sums,
+)
+from fxfix.patterns.fault import (
+    ACLNN,
+    BEFORE_A5,
+    GE,
+    Call,
+    Decline,
+    Documented,
+    Example,
+    Fault,
+    ReadInSource,
+    Reported,
+    Scope,
+    Trigger,
+)
+from fxfix.patterns.toolkit import along, aten, is_static, widened
+
+_FORWARD, _BACKWARD = aten.avg_pool2d.default, aten.avg_pool2d_backward.default
+_PROTOTYPE = Documented("CANN ops-nn, pooling/avg_pool_v2/op_graph/avg_pool_v2_proto.h")
+
+AVG_POOL_STRIDE = Fault(
+    "avg_pool_stride",
+    op=[_FORWARD, _BACKWARD],
+    when=lambda stride: max(stride) > 63,
+    reason="AvgPoolV2 takes strides up to 63",
+    # The 310P's report does not say that the model was compiled, and its older eager path emits AvgPoolV2 too.
+    applies=[Scope(routes={GE}, families=BEFORE_A5), Scope(routes={ACLNN}, families={"310P"})],
+    evidence=[Reported("CANN issue 2120"), Reported("https://github.com/modelscope/FunASR/pull/3708"), _PROTOTYPE],
+    symptoms=[r"AvgPoolV2\w* stride value \d+ is out of", r"Build graph failed, op type: ?AvgPoolV2"],
+    examples=[
+        Example(lambda x: F.avg_pool1d(x, 100, 100, ceil_mode=True), lambda: [torch.randn(1, 256, 1000)]),
+        Example(lambda x: F.avg_pool1d(x, 90, 64, 7), lambda: [torch.randn(2, 3, 300, requires_grad=True)]),
+    ],
+)
+
+AVG_POOL_KERNEL = Fault(
+    "avg_pool_kernel",
+    op=[_FORWARD, _BACKWARD],
+    when=lambda kernel_size: math.prod(kernel_size) > 255,
+    reason="AvgPoolV2 takes kernels of up to 255 elements",
+    applies=Scope(routes={GE}, families=BEFORE_A5),
+    evidence=_PROTOTYPE,
+    symptoms=[r"AvgPoolV2\w* ksize"],
+    examples=[Example(lambda x: F.avg_pool2d(x, 16, 4), lambda: [torch.randn(2, 3, 40, 36, requires_grad=True)])],
+)
+
+AVG_POOL_DIVISOR = Fault(
+    "avg_pool_divisor",
+    op=[_FORWARD, _BACKWARD],
+    when=lambda divisor_override: divisor_override is not None and not 1 <= divisor_override <= 255,
+    reason="AvgPoolV2 takes a divisor from 1 to 255",
+    applies=Scope(routes={GE}),
+    evidence=[ReadInSource("torchair, ge_converter/aten/avg_pool2d.py"), _PROTOTYPE],
+    examples=[Example(lambda x: F.avg_pool2d(x, 3, divisor_override=300), lambda: [torch.randn(2, 3, 9, 9)])],
+)
+
+AVG_POOL_HALF_PADDING = Fault(
+    "avg_pool_half_padding",
+    op=_FORWARD,
+    when=lambda x, padding, count_include_pad, divisor_override: (
+        x.dtype == torch.float16 and any(padding) and count_include_pad and divisor_override is None
+    ),
+    mended=lambda call: _counts_padding(call),
+    reason="in float16 the converter leaves padding out of the divisor, so the borders are silently wrong",
+    applies=Scope(routes={GE}),
+    evidence=ReadInSource("torchair, ge_converter/aten/avg_pool2d.py"),
+    examples=[Example(lambda x: F.avg_pool2d(x, 3, 1, 1), lambda: [torch.ones(1, 2, 5, 5, dtype=torch.float16)])],
+)
+
+AVG_POOL_UNCONVERTED = Fault(
+    "avg_pool_unconverted",
+    op=[_FORWARD, _BACKWARD, aten.avg_pool3d.default, aten.avg_pool3d_backward.default],
+    trigger=Trigger.REFUSAL,
+    reason="torchair has no converter for 3D average pooling, and refuses some 2D calls",
+    applies=Scope(routes={GE}),
+    evidence=ReadInSource("torchair, ge_converter/aten"),
+    examples=[Example(lambda x: F.avg_pool3d(x, 3, 2, 1), lambda: [torch.randn(2, 3, 6, 7, 8, requires_grad=True)])],
+)
+
+
+def _counts_padding(call: Call) -> bool:
+    lowered = call.lowered()
+    return lowered is not None and not any(op.attrs.get("exclusive") for op in lowered)
+
+
+def _lifted(
+    call: Call, x: Tensor, kernel_size: Sequence[int], stride: Sequence[int], padding: Sequence[int]
+) -> list[list[int]]:
+    if not is_static(x):
+        raise Decline("the vendor vouches for AvgPool3D with static shapes only")
+    if call.target.family in ("910", "310P", "310B"):
+        raise Decline("only A2 and A3 have the AvgPool3D kernel without bounds")
+    if any(size < kernel for size, kernel in zip(x.shape[-2:], kernel_size, strict=True)):
+        raise Decline("avg_pool3d refuses an input shorter than its window")
+    return [[1, *kernel_size], [1, *stride], [0, *padding]]
+
+
+@AVG_POOL_STRIDE.cure_for(_FORWARD, needs=[aten.avg_pool3d.default])
+@AVG_POOL_KERNEL.cure_for(_FORWARD, needs=[aten.avg_pool3d.default])
+def avg_pool_3d(
+    x: Tensor, kernel_size: list[int], stride: list[int], padding: list[int], call: Call, **rest: Any
+) -> Any:
+    """Pool over a depth of one: AvgPool3D has no such bound."""
+    geometry = _lifted(call, x, kernel_size, stride, padding)
+    return aten.avg_pool3d(widened(x).unsqueeze(-3), *geometry, **rest).squeeze(-3).to(x.dtype)
+
+
+@AVG_POOL_STRIDE.cure_for(_BACKWARD, name="avg_pool_3d", needs=[aten.avg_pool3d_backward.default])
+@AVG_POOL_KERNEL.cure_for(_BACKWARD, name="avg_pool_3d", needs=[aten.avg_pool3d_backward.default])
+def avg_pool_3d_backward(
+    grad_output: Tensor,
+    x: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    call: Call,
+    **rest: Any,
+) -> Any:
+    """Pool over a depth of one: AvgPool3D has no such bound."""
+    geometry = _lifted(call, x, kernel_size, stride, padding)
+    deep = [widened(tensor).unsqueeze(-3) for tensor in (grad_output, x)]
+    return aten.avg_pool3d_backward(*deep, *geometry, **rest).squeeze(-3).to(x.dtype)
+
+
+@AVG_POOL_HALF_PADDING.cure
+def pool_in_float32(x: Tensor, **rest: Any) -> Any:
+    """Pool in float32, where the converter honours `count_include_pad`."""
+    return aten.avg_pool2d(x.float(), **rest).to(x.dtype)
+
+
+def _averaged(sums: Tensor, windows: list[Windows], count_include_pad: bool, divisor_override: int | None) -> Tensor:
+    divisor: Any = divisor_override or 1
+    for axis in [] if divisor_override else windows:
+        if axis.ceil_mode or (axis.padding and not count_include_pad):
+            if axis.kernel > 1:
+                sizes = along(axis.sizes(count_include_pad, sums.device), axis.axis, sums.dim())
+                divisor = sizes if axis is windows[0] else sizes * divisor
+        elif axis.kernel > 1:
+            divisor = divisor * axis.kernel
+    if not sums.is_floating_point():
+        return torch.div(sums, divisor, rounding_mode="trunc")
+    quotient: Tensor = sums / (divisor.to(sums.dtype) if isinstance(divisor, Tensor) else divisor)
+    return quotient
+
+
+def _tiles_a_static_axis(axis: Windows) -> bool:
+    return is_static(axis.length, axis.kernel) and axis.kernel == axis.stride and axis.padding == 0
+
+
+def sum_windows(x: Tensor, count_include_pad: bool, divisor_override: int | None, **geometry: Any) -> Tensor:
+    """Sum each window, and divide by its true count."""
+    windows, sums = sliding_windows(x, **geometry), widened(x)
+    if x.is_floating_point() and not divisor_override and all(map(_tiles_a_static_axis, windows)):
+        for axis in (axis for axis in windows if not axis.is_identity):  # each count is then a plain number
+            sums = whole_windows_and_tail(sums, axis, averaged=True)
+        return sums.to(x.dtype)
+    for axis in windows:
+        sums = window_sums(sums, axis)
+    return _averaged(sums, windows, count_include_pad, divisor_override).to(x.dtype)
+
+
+def spread_windows(
+    grad_output: Tensor, x: Tensor, count_include_pad: bool, divisor_override: int | None, **geometry: Any
+) -> Tensor:
+    """Sum each window, and divide by its true count."""
+    windows = sliding_windows(x, **geometry)
+    shares = _averaged(widened(grad_output), windows, count_include_pad, divisor_override)
+    for axis in windows:
+        shares = spread_over_windows(shares, axis)
+    return shares.to(x.dtype)
+
+
+for _fault in (AVG_POOL_STRIDE, AVG_POOL_KERNEL, AVG_POOL_DIVISOR, AVG_POOL_UNCONVERTED):
+    _fault.cure_for(*(op for op in _fault.ops if "backward" not in op), name="window_sums")(sum_windows)
+    _fault.cure_for(*(op for op in _fault.ops if "backward" in op), name="window_sums")(spread_windows)

@@ -1,0 +1,351 @@
+"""Convolutions, plain and transposed. On the chip a 1D convolution is a 2D one of height one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_map_only
+
+from fxfix.patterns.algorithms.convolution_parts import (
+    MOST,
+    MOST_LENGTH,
+    MOST_STRIDE,
+    Axis,
+    Part,
+    Tiles,
+    bias_gradient,
+    convolve,
+    convolve_backward,
+    modest_parts,
+)
+from fxfix.patterns.fault import (
+    ACLNN,
+    BEFORE_A5,
+    GE,
+    Call,
+    Documented,
+    Example,
+    Fault,
+    ReadInSource,
+    Reported,
+    Scope,
+    Trigger,
+)
+from fxfix.patterns.toolkit import aten, is_static
+
+_FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
+_BOTH = [_FORWARD, _BACKWARD]
+_PROTOTYPE = Documented("CANN ops-nn, common/inc/op_graph/op_nn_proto_extend.h")
+_FORWARD_MANUAL = Documented("CANN ops-nn, conv/convolution_forward/docs/aclnnConvolution.md")
+_BACKWARD_MANUAL = Documented("CANN ops-nn, conv/convolution_backward/docs/aclnnConvolutionBackward.md")
+_MOST_PLAIN_KERNEL, _MOST_SIZE, _MOST_GE_HEIGHT = 511, 1_000_000, 100_000
+
+
+def _above(bound: int, values: Sequence[int]) -> bool:
+    """A size that depends on the data is taken to be within bounds, or no such convolution could stay in a graph."""
+    return any(not free_unbacked_symbols(value) and value > bound for value in values)
+
+
+def _long_sizes(call: Call, x: Tensor, transposed: bool) -> Sequence[int]:
+    long: Tensor = x if not transposed else call.result if call.op is _FORWARD else call.args[0]
+    return long.shape[2:][-2:]
+
+
+def _kernel_is_too_long(weight: Tensor, transposed: bool, call: Call) -> bool:
+    strict = call.target.family in (None, "310P") or (call.target.family == "A5" and weight.dim() == 5)
+    return _above(MOST if strict or transposed or call.op is _BACKWARD else _MOST_PLAIN_KERNEL, weight.shape[2:])
+
+
+def _is_beyond_eager(weight: Tensor, stride: list[int], padding: list[int], dilation: list[int], call: Call) -> bool:
+    if weight.dim() < 5:
+        return call.target.family in (None, "A5") and _above(_MOST_PLAIN_KERNEL, weight.shape[2:])
+    is_sparse = _above(MOST_STRIDE, stride[1:]) or _above(MOST, [*padding[1:], *dilation[1:]])
+    return is_sparse or _above(_MOST_PLAIN_KERNEL, weight.shape[3:])
+
+
+def _is_beyond_eager_gradient(weight: Tensor, stride: list[int], dilation: list[int]) -> bool:
+    """aclnn computes a transposed convolution as a gradient, so they share these bounds."""
+    return _above(MOST, [*weight.shape[2:], *dilation]) or (weight.dim() == 5 and _above(MOST_STRIDE, stride[1:]))
+
+
+def _reaches_too_far(weight: Tensor, padding: list[int], dilation: list[int]) -> bool:
+    return _above(MOST, [(k - 1) * d - p for k, d, p in zip(weight.shape[2:], dilation, padding, strict=True)])
+
+
+def _is_too_long(x: Tensor, transposed: bool, call: Call) -> bool:
+    sizes = _long_sizes(call, x, transposed)
+    return _above(_MOST_SIZE, sizes) or (GE in call.routes and _above(_MOST_GE_HEIGHT, sizes[:-1]))
+
+
+CONV_STRIDE = Fault(
+    "conv_stride",
+    op=_BOTH,
+    when=lambda stride: _above(MOST_STRIDE, stride[-2:]),
+    reason="GE's convolutions take strides up to 63 in height and width, and may time out or be wrong beyond that",
+    applies=Scope(routes={GE}),
+    evidence=_PROTOTYPE,
+    examples=[Example(lambda x, w: F.conv1d(x, w, stride=160), lambda: _plain((1, 1, 1000), (6, 1, 100)))],
+)
+
+CONV_DILATION = Fault(
+    "conv_dilation",
+    op=_BOTH,
+    when=lambda dilation: _above(MOST, dilation),
+    reason="GE's convolutions take dilations up to 255",
+    applies=Scope(routes={GE}),
+    evidence=_PROTOTYPE,
+    examples=[Example(lambda x, w: F.conv1d(x, w, dilation=512), lambda: _plain((1, 3, 600), (4, 3, 2)))],
+)
+
+CONV_KERNEL = Fault(
+    "conv_kernel",
+    op=_BOTH,
+    when=_kernel_is_too_long,
+    reason="a kernel's side may be 511 at most, and 255 if transposed, in a gradient, on a 310P, or in 3D on an A5",
+    applies=[Scope(routes={GE}), Scope(routes={ACLNN}, families={"310P"})],
+    evidence=[_PROTOTYPE, _FORWARD_MANUAL],
+    examples=[Example(lambda x, w: F.conv1d(x, w), lambda: _plain((1, 2, 640), (2, 2, 600)))],
+)
+
+CONV_PADDING = Fault(
+    "conv_padding",
+    op=_BOTH,
+    when=lambda padding: _above(MOST, padding[-2:]),
+    reason="a convolution takes padding up to 255 in height and width",
+    applies=Scope(routes={GE, ACLNN}, families={"310P", "310B", "A2", "A3"}),
+    evidence=[_PROTOTYPE, _FORWARD_MANUAL, _BACKWARD_MANUAL],
+    examples=[Example(lambda x, w: F.conv1d(x, w, padding=300), lambda: _plain((2, 3, 20), (4, 3, 3)))],
+)
+
+CONV_TRANSPOSED_PADDING = Fault(
+    "conv_transposed_padding",
+    op=_BOTH,
+    when=lambda padding, transposed: transposed and _above(MOST, padding[-2:]),
+    reason="Conv2DTranspose and Conv3DTranspose take padding up to 255 in height and width",
+    applies=Scope(routes={GE}, families={"910", "A5"}),  # conv_padding covers the other chips
+    evidence=_PROTOTYPE,
+    examples=[
+        Example(lambda x, w: F.conv_transpose1d(x, w, None, 8, 256), lambda: _plain((1, 2, 70), (2, 3, 4)), "A5")
+    ],
+)
+
+CONV_TRANSPOSED_3D = Fault(
+    "conv_transposed_3d",
+    op=_FORWARD,
+    when=lambda weight, bias, transposed, output_padding: (
+        transposed and weight.dim() == 5 and (bias is not None or _above(0, output_padding))
+    ),
+    reason="Conv3DTranspose takes no bias and no output padding",
+    applies=Scope(routes={GE}, families={"A2", "310B"}),
+    evidence=_PROTOTYPE,
+    examples=[
+        Example(lambda x, w, b: F.conv_transpose3d(x, w, b, 2), lambda: _plain((1, 2, 3, 4, 5), (2, 3, 2, 2, 2), (3,)))
+    ],
+)
+
+CONV_EAGER = Fault(
+    "conv_eager",
+    op=_FORWARD,
+    when=lambda weight, stride, padding, dilation, transposed, call: (
+        not transposed and _is_beyond_eager(weight, stride, padding, dilation, call)
+    ),
+    reason="in 3D aclnn takes strides up to 63, dilation and padding up to 255, and kernels up to 511 (on A5, always)",
+    applies=Scope(routes={ACLNN}, families={"A2", "A3", "A5"}),
+    evidence=_FORWARD_MANUAL,
+    examples=[
+        Example(lambda x, w: F.conv3d(x, w, stride=(1, 1, 64)), lambda: _plain((1, 1, 1, 1, 200), (3, 1, 1, 1, 5)))
+    ],
+)
+
+CONV_EAGER_TRANSPOSED = Fault(
+    "conv_eager_transposed",
+    op=_FORWARD,
+    when=lambda weight, stride, padding, dilation, transposed: (
+        transposed
+        and (_reaches_too_far(weight, padding, dilation) or _is_beyond_eager_gradient(weight, stride, dilation))
+    ),
+    reason=(
+        "aclnn rejects a transposed convolution where (kernel - 1) * dilation - padding is above 255, and takes"
+        " kernels and dilations up to 255 and 3D strides up to 63"
+    ),
+    applies=Scope(routes={ACLNN}, families=BEFORE_A5),
+    evidence=[
+        ReadInSource("CANN ops-nn, conv/convolution_forward/op_host/op_api/aclnn_convolution.cpp"),
+        _FORWARD_MANUAL,
+    ],
+    examples=[Example(lambda x, w: F.conv_transpose1d(x, w, stride=256), lambda: _plain((2, 6, 5), (6, 1, 1024)))],
+)
+
+CONV_EAGER_BACKWARD = Fault(
+    "conv_eager_backward",
+    op=_BACKWARD,
+    when=_is_beyond_eager_gradient,
+    reason="aclnn's convolution gradient takes kernels and dilations up to 255, and 3D strides up to 63",
+    applies=Scope(routes={ACLNN}, families={"A2", "A3"}),
+    evidence=_BACKWARD_MANUAL,
+    examples=[Example(lambda x, w: F.conv1d(x, w), lambda: _trained((1, 2, 320), (2, 2, 300)))],
+)
+
+CONV_UNCONVERTED = Fault(
+    "conv_unconverted",
+    op=_BOTH,
+    trigger=Trigger.REFUSAL,
+    reason="torchair has no converter for conv_tbc, and older releases refuse a symbolic padding",
+    applies=Scope(routes={GE}),
+    evidence=ReadInSource("torchair, ge_converter/aten/convolution.py"),
+    examples=[Example(lambda x, w, b: torch.conv_tbc(x, w, b, 1), lambda: _plain((7, 2, 3), (3, 3, 4), (4,)))],
+)
+
+CONV_LENGTH = Fault(
+    "conv_length",
+    op=_BOTH,
+    when=_is_too_long,
+    reason="a convolution takes sides of up to 1,000,000, and in a GE graph heights of up to 100,000",
+    applies=Scope(routes={GE, ACLNN}),
+    evidence=[_PROTOTYPE, _FORWARD_MANUAL],
+    examples=[Example(lambda x, w: F.conv2d(x, w), lambda: _plain((1, 1, 100_001, 2), (1, 1, 3, 2)))],
+)
+
+CONV_LENGTH_310P = Fault(
+    "conv_length_310p",
+    op=_BOTH,
+    when=lambda x, transposed, call: _above(MOST_LENGTH, _long_sizes(call, x, transposed)),
+    reason="a 310P convolves heights and widths of up to 4096",
+    applies=Scope(routes={GE, ACLNN}, families={"310P"}),
+    evidence=_FORWARD_MANUAL,
+    examples=[Example(lambda x, w: F.conv1d(x, w, stride=5), lambda: _plain((1, 1, 8000), (4, 1, 10)), "310P")],
+)
+
+CONV_WIDTH = Fault(
+    "conv_width",
+    op=_BOTH,
+    when=CONV_LENGTH_310P.when,
+    opt_in=True,
+    reason="GE does not assure a convolution whose input, or transposed output, has a side above 4096",
+    applies=Scope(routes={GE}),
+    evidence=_PROTOTYPE,
+    examples=[Example(lambda x, w: F.conv_transpose1d(x, w, stride=8), lambda: _plain((1, 2, 600), (2, 1, 16)))],
+)
+
+CONV_BACKWARD_EMPTY = Fault(
+    "conv_backward_empty",
+    op=_BACKWARD,
+    when=lambda call: any(is_static(size) and size == 0 for tensor in call.tensors() for size in tensor.shape),
+    reason="aclnn's convolution gradient takes no empty tensor",
+    applies=Scope(routes={ACLNN}, families={"910", "310P"}),
+    evidence=_BACKWARD_MANUAL,
+    examples=[Example(F.conv1d, lambda: _trained((0, 3, 9), (4, 3, 2), (4,)), "910")],
+)
+
+CONV_BFLOAT16 = Fault(
+    "conv_bfloat16",
+    op=_BOTH,
+    when=lambda x: x.dtype == torch.bfloat16,
+    opt_in=True,  # the report does not name the operator, and a convolution is only the likeliest
+    reason="TransData, which converts a convolution's layout, has failed to build for bfloat16",
+    applies=Scope(routes={GE, ACLNN}, families={"910", "A2"}, before="8.1.RC1"),
+    evidence=Reported("https://github.com/Ascend/pytorch/issues/148"),
+    symptoms=[r"E90003.*TransData"],
+    examples=[
+        Example(
+            lambda x, w: F.conv2d(x, w, stride=2),
+            lambda: [tensor.bfloat16() for tensor in _plain((1, 1, 32, 32), (8, 1, 3, 3))],
+            "A2:8.0.0",
+        )
+    ],
+)
+
+
+def _plain(*shapes: Sequence[int]) -> list[Tensor]:
+    return [torch.randn(shape) / 4 for shape in shapes]
+
+
+def _trained(*shapes: Sequence[int]) -> list[Tensor]:
+    return [tensor.requires_grad_() for tensor in _plain(*shapes)]
+
+
+def _axes(x: Tensor, weight: Tensor, transposed: bool, **settings: Any) -> list[Axis]:
+    """From the last to the first."""
+    axes = []
+    for index in range(-1, 1 - x.dim(), -1):
+        size, kernel = x.shape[index], weight.shape[index]
+        stride, padding, dilation, extra = (
+            settings[name][index] for name in ("stride", "padding", "dilation", "output_padding")
+        )
+        overhang = (kernel - 1) * dilation + 1 - 2 * padding
+        long = (size - 1) * stride + overhang + extra if transposed else size
+        short = size if transposed else (size - overhang) // stride + 1
+        axes.append(Axis(index, long, short, kernel, stride, padding, dilation, extra))
+    return axes
+
+
+def _within_bounds(axes: list[Axis], transposed: bool) -> list[Part]:
+    def stands_out(axis: Axis) -> bool:
+        if not is_static(axis.padding, axis.output_padding) or not axis.is_modest or axis.padding > MOST:
+            return True
+        return transposed and (axis.reach - axis.padding > MOST or (len(axes) == 3 and axis.output_padding > 0))
+
+    # The parts meet the faults again, which takes care of any other axis.
+    return modest_parts(next(filter(stands_out, axes), axes[0]), MOST if transposed else None)
+
+
+def _tiled(axes: list[Axis], transposed: bool) -> list[Part]:
+    axis = next(axis for axis in axes if _above(MOST_LENGTH, [axis.long]))
+    if axis.is_modest and axis.reach < MOST_LENGTH // 2:
+        return [Tiles(axis)]
+    return modest_parts(axis, MOST if transposed else MOST_LENGTH // 2 - 1)
+
+
+def _by_parts(plan: Callable[[list[Axis], bool], list[Part]], call: Call, **arguments: Any) -> Any:
+    # These are attributes of the chip's operator, so its converter would pin them in any case.
+    arguments |= {name: [int(value) for value in arguments[name]] for name in ("stride", "dilation")}
+    arguments["groups"] = int(arguments["groups"])
+    arguments.pop("bias_sizes", None)
+    parts = plan(_axes(**arguments), arguments["transposed"])
+    return (convolve if call.op is _FORWARD else convolve_backward)(parts, **arguments)
+
+
+@CONV_STRIDE.cure
+@CONV_DILATION.cure
+@CONV_KERNEL.cure
+@CONV_PADDING.cure
+@CONV_TRANSPOSED_PADDING.cure
+@CONV_TRANSPOSED_3D.cure
+@CONV_EAGER.cure
+@CONV_EAGER_TRANSPOSED.cure
+@CONV_EAGER_BACKWARD.cure
+@CONV_UNCONVERTED.cure_for(*_BOTH)
+def smaller_convolutions(call: Call, **arguments: Any) -> Any:
+    """Pad or crop separately, move a long stride or dilation into the channels, and split a long kernel."""
+    return _by_parts(_within_bounds, call, **arguments)
+
+
+@CONV_LENGTH.cure
+@CONV_LENGTH_310P.cure
+@CONV_WIDTH.cure
+def convolve_tiles(call: Call, **arguments: Any) -> Any:
+    """Convolve overlapping tiles as a batch."""
+    return _by_parts(_tiled, call, **arguments)
+
+
+@CONV_UNCONVERTED.cure_for(aten.conv_tbc.default)
+def batch_first(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Tensor:
+    """Permute the axes into those of conv1d."""
+    return F.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad).permute(2, 0, 1)
+
+
+@CONV_BACKWARD_EMPTY.cure
+def zero_gradients(grad_output: Tensor, x: Tensor, weight: Tensor, output_mask: list[bool]) -> list[Tensor | None]:
+    """Return zeros: a sum of no products."""
+    grads = [x.new_zeros(x.shape), weight.new_zeros(weight.shape), bias_gradient(grad_output)]
+    return [grad if wanted else None for grad, wanted in zip(grads, output_mask, strict=True)]
+
+
+@CONV_BFLOAT16.cure
+def convolve_in_float32(call: Call, **arguments: Any) -> Any:
+    """Convolve in float32."""
+    result = call.op(*(value.float() if isinstance(value, Tensor) else value for value in arguments.values()))
+    return tree_map_only(Tensor, Tensor.bfloat16, result)

@@ -1,0 +1,99 @@
+"""`grid_sample` of a volume. The 2D operator and its gradient have converters."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxfix.patterns.algorithms.resampling import total
+from fxfix.patterns.fault import GE, Example, Fault, ReadInSource, Scope, Trigger
+from fxfix.patterns.toolkit import aten, pad_axis, widened
+
+_NEAREST, _ZEROS, _REFLECTION = 1, 0, 2  # an interpolation mode, and two padding modes
+
+GRID_SAMPLE_UNCONVERTED = Fault(
+    "grid_sample_unconverted",
+    trigger=Trigger.REFUSAL,
+    reason="torchair has no converter for the gradient of a 3D grid sample",
+    applies=Scope(routes={GE}),
+    evidence=ReadInSource("torchair, ge_converter/aten"),
+    examples=[
+        Example(
+            lambda x, grid: F.grid_sample(x, grid, "nearest", align_corners=False),
+            lambda: [torch.randn(1, 2, 3, 3, 3, requires_grad=True), torch.rand(1, 2, 2, 2, 3)],
+        )
+    ],
+)
+
+
+class _Neighbour(NamedTuple):
+    """The voxel on one side of each point along one axis. Each field is [batch, 1, points]."""
+
+    place: Tensor
+    is_outside: Tensor
+    weight: Tensor
+    slope: Tensor  # of the weight, against the grid
+
+
+def _coordinates(grid: Tensor, length: int, padding_mode: int, align_corners: bool) -> tuple[Tensor, Tensor]:
+    """Where each point lies along one axis, and the derivative of that."""
+    span = length - 1 if align_corners else length
+    at = (grid + 1) / 2 * span if align_corners else ((grid + 1) * span - 1) / 2
+    slope = torch.ones_like(grid) * span / 2
+    if padding_mode == _REFLECTION and span > 0:
+        edge = 0 if align_corners else -0.5
+        distance = (at - edge).abs()
+        turns = (distance / span).floor()
+        is_flipped, rest = turns % 2 == 1, distance - turns * span
+        slope = torch.where(is_flipped != (at < edge), -slope, slope)
+        at = torch.where(is_flipped, rest.neg() + span, rest) + edge
+    if padding_mode == _ZEROS:
+        return at, slope
+    return at.clamp(0, length - 1), slope.masked_fill((at <= 0) | (at >= length - 1), 0)
+
+
+def _neighbours(grid: Tensor, length: int, interpolation_mode: int, **settings: Any) -> list[_Neighbour]:
+    at, slope = _coordinates(grid, length, **settings)
+    if interpolation_mode == _NEAREST:
+        sides = [(at.round(), torch.ones_like(at), torch.zeros_like(at))]
+    else:
+        below = at.floor()
+        sides = [(below, below + 1 - at, -slope), (below + 1, at - below, slope)]
+    return [_Neighbour(place.long(), ~((place >= 0) & (place < length)), *rest) for place, *rest in sides]
+
+
+def _corners(x: Tensor, grid: Tensor, **settings: Any) -> Iterator[tuple[Tensor, tuple[_Neighbour, ...]]]:
+    """Each corner's flat index, which is one past the end if it lies outside, and its three neighbours."""
+    points, (depth, height, width) = widened(grid).flatten(1, 3).unsqueeze(1), x.shape[2:]
+    axes = [_neighbours(points[..., axis], x.shape[-1 - axis], **settings) for axis in range(3)]
+    for w, h, d in itertools.product(*axes):
+        index = (d.place * height + h.place) * width + w.place
+        index = index.masked_fill(w.is_outside | h.is_outside | d.is_outside, depth * height * width)
+        yield index.expand(-1, x.shape[1], -1), (w, h, d)
+
+
+@GRID_SAMPLE_UNCONVERTED.cure_for(aten.grid_sampler_3d.default)
+def gather_corners(x: Tensor, grid: Tensor, **settings: Any) -> Tensor:
+    """Add up the weighted voxels around each point."""
+    voxels, corners = pad_axis(widened(x).flatten(2), -1, 0, 1), _corners(x, grid, **settings)
+    samples = total(voxels.gather(2, index) * math.prod(side.weight for side in sides) for index, sides in corners)
+    return torch.unflatten(samples, 2, grid.shape[1:4]).to(x.dtype)
+
+
+@GRID_SAMPLE_UNCONVERTED.cure_for(aten.grid_sampler_3d_backward.default)
+def scatter_to_corners(
+    grad_output: Tensor, x: Tensor, grid: Tensor, output_mask: list[bool], **settings: Any
+) -> tuple[Tensor | None, Tensor]:
+    """Share each gradient among the voxels around its point, and follow their weights back to the grid."""
+    voxels, grad = pad_axis(widened(x).flatten(2), -1, 0, 1), widened(grad_output).flatten(2)
+    of_voxels, of_points = torch.zeros_like(voxels), []
+    for index, (w, h, d) in _corners(x, grid, **settings):
+        of_voxels = of_voxels.scatter_add(2, index, grad * (w.weight * h.weight * d.weight))
+        slopes = [w.slope * h.weight * d.weight, w.weight * h.slope * d.weight, w.weight * h.weight * d.slope]
+        of_points.append((voxels.gather(2, index) * grad).sum(1, keepdim=True).unsqueeze(-1) * torch.stack(slopes, -1))
+    of_x = of_voxels[..., :-1].reshape(x.shape).to(x.dtype) if output_mask[0] else None
+    return of_x, total(of_points).reshape(grid.shape).to(grid.dtype)

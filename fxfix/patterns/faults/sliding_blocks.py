@@ -1,0 +1,82 @@
+"""`Tensor.unfold`, `F.unfold` (im2col) and `F.fold` (col2im). The last two are each other's gradient."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxfix.patterns.algorithms.resampling import add_at
+from fxfix.patterns.algorithms.windows import Windows
+from fxfix.patterns.fault import GE, Example, Fault, ReadInSource, Scope, Trigger
+from fxfix.patterns.faults.overlap_add import overlap_add
+from fxfix.patterns.toolkit import aten, is_static, pad_axis, widened
+
+SLIDING_BLOCKS_UNCONVERTED = Fault(
+    "sliding_blocks_unconverted",
+    trigger=Trigger.REFUSAL,
+    reason="torchair has no converter for unfold, im2col or col2im",
+    applies=Scope(routes={GE}),
+    evidence=ReadInSource("torchair, ge_converter/aten"),
+    symptoms=[r"aten\.(unfold|im2col|col2im)\.default ge_converter is not implemented"],
+    examples=[Example(lambda x: F.unfold(x, 2, padding=1), lambda: [torch.randn(2, 3, 5, 6, requires_grad=True)])],
+)
+
+
+@SLIDING_BLOCKS_UNCONVERTED.cure_for(aten.unfold.default, aten.unfold_copy.default)
+def gather_frames(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """Cut the axis into the longest pieces that no frame splits, and gather each frame's pieces."""
+    if x.dim() == 0:
+        return x.unsqueeze(0).narrow(0, 0, size)
+    axis, piece = dimension % x.dim(), math.gcd(size, step)
+    count = (x.shape[axis] - size) // step + 1
+    if size == 0 or x.numel() == 0:
+        return x.new_zeros([*x.shape[:axis], count, *x.shape[axis + 1 :], size])
+    if not is_static(x.shape[axis]):
+        x = pad_axis(x, axis, 0, 1)  # always leave a tail: whether there is one would be guarded
+    pieces = (count - 1) * (step // piece) + size // piece
+    frames: Tensor = x.narrow(axis, 0, pieces * piece).unflatten(axis, (pieces, piece))
+    if size != step:
+        starts = torch.arange(count, device=x.device) * (step // piece)
+        frames = frames.index_select(axis, (starts[:, None] + torch.arange(size // piece, device=x.device)).flatten())
+    return frames.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :]).movedim(axis + 1, -1)
+
+
+def _blocks(
+    image_size: list[int], kernel_size: list[int], dilation: list[int], padding: list[int], stride: list[int]
+) -> list[Windows]:
+    """The blocks down and across the padded image."""
+    return [
+        Windows(axis, image_size[axis] + 2 * padding[axis], kernel_size[axis], stride[axis], 0, False, dilation[axis])
+        for axis in (-2, -1)
+    ]
+
+
+@SLIDING_BLOCKS_UNCONVERTED.cure_for(aten.im2col.default)
+def gather_blocks(x: Tensor, padding: list[int], **geometry: list[int]) -> Tensor:
+    """Pad the image, and gather every block's elements at once."""
+    down, across = _blocks(list(x.shape), padding=padding, **geometry)
+    rows, columns = down.positions(x.device).t(), across.positions(x.device).t()
+    places = (rows * across.length)[:, None, :, None] + columns[None, :, None, :]
+    padded = pad_axis(pad_axis(x, -1, padding[1], padding[1]), -2, padding[0], padding[0])
+    blocks = padded.flatten(-2).index_select(-1, places.flatten())
+    return blocks.reshape(*x.shape[:-3], x.shape[-3] * down.kernel * across.kernel, down.count * across.count)
+
+
+@SLIDING_BLOCKS_UNCONVERTED.cure_for(aten.col2im.default)
+def add_blocks(x: Tensor, output_size: list[int], padding: list[int], **geometry: list[int]) -> Tensor:
+    """Overlap-add the blocks across, and then down."""
+    down, across = _blocks(output_size, padding=padding, **geometry)
+    shape = [*x.shape[:-2], x.shape[-2] // (down.kernel * across.kernel), *output_size]
+    if x.numel() == 0:
+        return x.new_zeros(shape)
+    image = x.float() if x.dtype == torch.bool else widened(x)
+    image = image.reshape(math.prod(shape[:-2]), down.kernel, across.kernel, down.count, across.count)
+    image = image.permute(0, 3, 1, 4, 2)
+    for axis, blocks in ((3, across), (1, down)):
+        if blocks.dilation > 1:  # as a frame, a dilated block would be mostly zeros
+            image = add_at(image.flatten(axis, axis + 1), axis, blocks.positions(x.device).flatten(), blocks.length)
+        else:
+            image = overlap_add(image, axis, blocks.stride, blocks.length)
+        image = image.narrow(axis, padding[blocks.axis], output_size[blocks.axis])
+    return image.reshape(shape).to(x.dtype)

@@ -1,0 +1,109 @@
+"""Writing through indices and masks: `t[idx] = v`, the backward of `x[idx]`, and their relatives."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fxfix.patterns.fault import Decline, Example
+from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.toolkit import along, aten, widened
+
+INDEXING = unconverted(
+    "indexing",
+    "index_put and its relatives",
+    Example(lambda x, i: x[:, i], lambda: [torch.randn(3, 5, requires_grad=True), torch.tensor([4, -1, 0, 2])]),
+)
+
+
+def _wrapped(index: Tensor, size: int) -> Tensor:
+    index = index.long()
+    return torch.where(index < 0, index + size, index)
+
+
+def _flat_index(indices: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+    """One index into the merged axes. If any part is out of range then so is the whole, so that it still fails."""
+    parts = [_wrapped(index, size) for index, size in zip(indices, sizes, strict=True)]
+    flat = parts[0]
+    for part, size in zip(parts[1:], sizes[1:], strict=True):
+        flat = (flat * size + part).masked_fill((part < 0) | (part >= size), math.prod(sizes))
+    return flat
+
+
+def _put_along(x: Tensor, axis: int, index: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    if not accumulate:
+        return x.scatter(axis, along(index, axis, x.dim()).expand(values.shape), values)
+    if x.dtype == torch.bool:
+        return x.int().index_add(axis, index, values.int()) != 0
+    return widened(x).index_add(axis, index, widened(values)).to(x.dtype)
+
+
+def _without_leading_ones(values: Tensor, rank: int) -> Tensor:
+    return values.reshape(values.shape[-rank:] if rank else ()) if values.dim() > rank else values
+
+
+def _next_values(values: Tensor, axis: int, mask: Tensor) -> Tensor:
+    """At the nth true place of a flat mask, the nth of the values."""
+    # The false places read a spare first slot, which is there even if there are no values.
+    spare = values.new_zeros([*values.shape[:axis], 1, *values.shape[axis + 1 :]])
+    return torch.cat([spare, values], axis).index_select(axis, mask.cumsum(0, dtype=torch.int32) * mask)
+
+
+def _put_by_mask(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    merged = x.flatten(axis, axis + mask.dim() - 1) if mask.dim() else x.unsqueeze(axis)
+    mask = mask.flatten().bool()
+    values = _without_leading_ones(values, merged.dim())
+    values = values[(None,) * (merged.dim() - values.dim())]
+    if not statically_known_true(values.shape[axis] == 1):
+        values = _next_values(values, axis, mask)
+    updated = merged + values if accumulate else values
+    return torch.where(along(mask, axis, merged.dim()), updated, merged).reshape(x.shape)
+
+
+@INDEXING.cure_for(aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)
+def put_by_scatter(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
+    """Merge the indexed axes into one, and scatter or add along it. A mask becomes a `where`."""
+    given = {axis: index.to(x.device) for axis, index in enumerate(indices) if index is not None}
+    axes, first, values = list(given), min(given), values.to(x.device, x.dtype)
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        if len(given) > 1:
+            raise Decline("a mask beside another index selects a number of places that depends on the data")
+        return _put_by_mask(x, first, given[first], values, accumulate)
+    if axes != list(range(first, first + len(axes))):  # axes that are apart come first in the indexed shape
+        front = list(range(len(axes)))
+        return put_by_scatter(x.movedim(axes, front), list(given.values()), values, accumulate).movedim(front, axes)
+    before, after = x.shape[:first], x.shape[axes[-1] + 1 :]
+    index = _flat_index(list(given.values()), [x.shape[axis] for axis in axes])
+    shape = [*before, *index.shape, *after]
+    values = _without_leading_ones(values, len(shape)).expand(shape).reshape(*before, index.numel(), *after)
+    return _put_along(x.flatten(first, axes[-1]), first, index.flatten(), values, accumulate).reshape(x.shape)
+
+
+@INDEXING.cure_for(aten.masked_scatter.default)
+def masked_scatter_by_count(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """Count the true places so far, and read the source there."""
+    x, mask = torch.broadcast_tensors(x, mask)
+    return torch.where(mask, _next_values(source.flatten(), 0, mask.flatten()).reshape(x.shape), x)
+
+
+@INDEXING.cure_for(aten.masked_scatter_backward.default)
+def masked_scatter_backward_by_count(grad_output: Tensor, mask: Tensor, sizes: list[int]) -> Tensor:
+    """Count the true places so far, and write the gradient there."""
+    mask = mask.expand(grad_output.shape).flatten()
+    slots = grad_output.new_zeros(math.prod(sizes) + 1)
+    return slots.scatter(0, mask.cumsum(0) * mask, grad_output.flatten())[1:].reshape(sizes)
+
+
+@INDEXING.cure_for(aten.put.default)
+def put_flat(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    """Scatter or add into the flattened tensor."""
+    flat = _wrapped(index.flatten(), x.numel())
+    return _put_along(x.flatten(), 0, flat, source.flatten(), accumulate).reshape(x.shape)
+
+
+@INDEXING.cure_for(aten.take.default)
+def take_flat(x: Tensor, index: Tensor) -> Tensor:
+    """Select from the flattened tensor."""
+    return x.flatten().index_select(0, _wrapped(index.flatten(), x.numel())).reshape(index.shape)

@@ -1,0 +1,108 @@
+"""Stable sorts and order statistics, from the plain `sort` that does convert."""
+
+import torch
+from torch import Tensor
+
+from fxfix.patterns.fault import Call, Decline, Example
+from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.lowerings.scans import places_along
+from fxfix.patterns.toolkit import aten
+
+ORDERING = unconverted(
+    "ordering",
+    "stable sorts, median, kthvalue or mode",
+    Example(lambda x: x.median(1), lambda: [torch.randn(3, 5, requires_grad=True)]),
+)
+Found = tuple[Tensor, Tensor]  # values, and their indices
+
+
+def _run_numbers(values: Tensor, dim: int) -> Tensor:
+    """Number the runs of equal values in a sorted tensor, from zero. NaN counts as equal to NaN."""
+    before = values.roll(1, dim)
+    differs = (values != before) & ((values == values) | (before == before))
+    return (differs & (places_along(values, dim) > 0)).cumsum(dim)
+
+
+def _alone(x: Tensor) -> Found:
+    return x, torch.zeros_like(x, dtype=torch.int64)
+
+
+def _picked(ordered: Found, dim: int, place: Tensor, keepdim: bool) -> Found:
+    values, indices = (part.gather(dim, place) for part in ordered)
+    return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
+
+
+@ORDERING.cure_for(aten.sort.stable, aten.sort.default)
+def sort_ties_by_index(x: Tensor, dim: int, descending: bool, stable: bool | None = False) -> Found:
+    """Sort, and then sort each run of equal values by index, because GE's Sort is not asked to be stable."""
+    if x.dim() == 0 or x.numel() == 0:
+        return _alone(x)
+    values, order = aten.sort.default(x, dim, descending)
+    if not stable:
+        return values, order
+    offsets = _run_numbers(values, dim) * x.shape[dim]
+    order = (offsets + order).sort(dim).values - offsets
+    return x.gather(dim, order), order
+
+
+@ORDERING.cure_for(aten.kthvalue.default)
+def kthvalue_by_sort(x: Tensor, k: int, dim: int, keepdim: bool) -> Found:
+    """Sort, and take that place. PyTorch leaves open which index a tie gives."""
+    if x.dim() == 0:
+        return _alone(x)
+    values, indices = (part.narrow(dim, k - 1, 1) for part in x.sort(dim))
+    return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
+
+
+@ORDERING.cure_for(aten.median.dim, aten.nanmedian.dim)
+def median_by_sort(x: Tensor, dim: int, keepdim: bool, call: Call) -> Found:
+    """Sort, and take the lower middle. NaN sorts last, so counting the numbers finds the first one."""
+    if x.dim() == 0:
+        return _alone(x)
+    size, numbers = x.shape[dim], (x == x).sum(dim, keepdim=True)
+    if call.op.overloadpacket is aten.nanmedian:
+        place = (numbers.masked_fill(numbers == 0, size) - 1) // 2
+    else:
+        place = torch.where(numbers < size, numbers, (numbers - 1) // 2)
+    ordered = sort_ties_by_index(x, dim, False, stable=not isinstance(call.result, Tensor))
+    return _picked(ordered, dim, place, keepdim)
+
+
+@ORDERING.cure_for(aten.median.default, aten.nanmedian.default)
+def median_of_all(x: Tensor, call: Call) -> Tensor:
+    """Sort the flattened tensor, and take the lower middle."""
+    if x.numel() != 0:
+        return median_by_sort(x.flatten(), 0, False, call)[0]
+    if not x.is_floating_point():
+        raise Decline("an empty integer tensor has no median")
+    return x.new_full((), torch.nan)
+
+
+@ORDERING.cure_for(aten.mode.default)
+def mode_by_sort(x: Tensor, dim: int, keepdim: bool) -> Found:
+    """Sort, and take the end of the first longest run."""
+    if x.dim() == 0:
+        return _alone(x)
+    ordered = sort_ties_by_index(x, dim, False, stable=True)
+    runs = _run_numbers(ordered[0], dim)
+    lengths = torch.zeros_like(runs).scatter_add(dim, runs, torch.ones_like(runs))
+    longest = lengths.max(dim, keepdim=True).indices
+    return _picked(ordered, dim, lengths.cumsum(dim).gather(dim, longest) - 1, keepdim)
+
+
+@ORDERING.cure_for(aten.searchsorted.Scalar)
+def search_for_a_tensor(sorted_sequence: Tensor, x: float, **rest: object) -> Tensor:
+    """Make the number a tensor."""
+    value = sorted_sequence.new_full((1,), x, dtype=torch.result_type(sorted_sequence, x))
+    found: Tensor = aten.searchsorted.Tensor(sorted_sequence.to(value.dtype), value, **rest)
+    return found[0]
+
+
+@ORDERING.cure_for(aten.bucketize.Tensor, aten.bucketize.Scalar, needs=[aten.searchsorted.Tensor])
+def bucketize_by_search(x: Tensor | float, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor:
+    """Use `searchsorted`."""
+    if not isinstance(x, Tensor):
+        return search_for_a_tensor(boundaries, x, out_int32=out_int32, right=right)
+    dtype = torch.result_type(x, boundaries)
+    found = torch.searchsorted(boundaries.to(dtype), x.flatten().to(dtype), out_int32=out_int32, right=right)
+    return found.reshape(x.shape)

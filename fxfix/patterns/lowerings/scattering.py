@@ -1,0 +1,121 @@
+"""Scatters that reduce. GE's own can only add."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fxfix.patterns.fault import Decline, Example
+from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.lowerings.scans import Parts, places_along, scan
+from fxfix.patterns.toolkit import along, aten, pad_axis, widened
+
+SCATTERING = unconverted(
+    "scatter",
+    "scatter_reduce, index_reduce or the histograms",
+    Example(
+        lambda x, i, source: x.scatter_reduce(0, i, source, "mean"),
+        lambda: [torch.randn(3), torch.tensor([2, 0, 2, 2]), torch.randn(4, requires_grad=True)],
+    ),
+)
+Combine = Callable[[Tensor, Tensor], Tensor]
+_COMBINE: dict[str, Combine] = {"amax": torch.maximum, "amin": torch.minimum, "prod": torch.mul}
+
+
+def _by_adding(x: Tensor, dim: int, index: Tensor, src: Tensor, include_self: bool, mean: bool) -> Tensor:
+    total = (x if include_self else x.scatter(dim, index, 0)).scatter_add(dim, index, src)
+    if not mean:
+        return total
+    counts = torch.full_like(x, int(include_self), dtype=torch.int32)
+    counts = counts.scatter_add(dim, index, torch.ones_like(index, dtype=torch.int32)).clamp_min(1)
+    return total / counts if x.is_floating_point() or x.is_complex() else total // counts
+
+
+def _by_sorting(x: Tensor, dim: int, index: Tensor, src: Tensor, include_self: bool, combine: Combine) -> Tensor:
+    def within_runs(earlier: Parts, later: Parts) -> Parts:
+        return [later[0], torch.where(earlier[0] == later[0], combine(earlier[1], later[1]), later[1])]
+
+    # An index that was expanded from one column, as graph networks do, is sorted only once.
+    column = [slice(None if axis == dim or stride != 0 else 1) for axis, stride in enumerate(index.stride())]
+    keys, order = index[tuple(column)].long().sort(dim)
+    reduced = scan(within_runs, [keys, src.gather(dim, order.expand(index.shape))], dim)[1]
+    present = x.gather(dim, keys.expand(index.shape))
+    is_last = (keys != keys.roll(-1, dim)) | (places_along(keys, dim) == keys.shape[dim] - 1)
+    slots = ((keys + 1) * is_last).expand(index.shape)  # the unfinished totals go to a spare first slot
+    written = pad_axis(x, dim, 1, 0).scatter(dim, slots, combine(present, reduced) if include_self else reduced)
+    return written.narrow(dim, 1, x.shape[dim])
+
+
+@SCATTERING.cure_for(aten.scatter_reduce.two)
+def add_or_sort(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool) -> Tensor:
+    """Add for a sum or a mean. Otherwise sort the indices, reduce each run of equal ones, and scatter its total."""
+    if index.numel() == 0:
+        return x
+    wide, index, src = (t if t.dim() else t[None] for t in (widened(x), index, widened(src)))
+    if x.dtype == torch.bool:
+        wide, src = wide.int(), src.int()
+    dim, src = dim % wide.dim(), src[tuple(map(slice, index.shape))]
+    if reduce in ("sum", "mean"):
+        result = _by_adding(wide, dim, index, src, include_self, reduce == "mean")
+    else:
+        result = _by_sorting(wide, dim, index, src, include_self, _COMBINE[reduce])
+    return result.reshape(x.shape).to(x.dtype)
+
+
+@SCATTERING.cure_for(aten.scatter.reduce, aten.scatter.value_reduce)
+def as_scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, reduce: str, src: Tensor | None = None, value: float = 0
+) -> Tensor:
+    """Use `scatter_reduce`."""
+    src = x.new_full(index.shape, value) if src is None else src
+    return x.scatter_reduce(dim, index, src, {"add": "sum", "multiply": "prod"}[reduce])
+
+
+@SCATTERING.cure_for(aten.index_reduce.default)
+def expand_the_index(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool) -> Tensor:
+    """Use `scatter_reduce`, with the index repeated along the other axes."""
+    source = source if source.dim() else source[None]
+    index = along(index.flatten().long(), dim, source.dim()).expand(source.shape)
+    return add_or_sort(x, dim, index, source, reduce, include_self)
+
+
+def _counted(x: Tensor, bin_of: Tensor, inside: Tensor, bins: int, weight: Tensor | None = None) -> Tensor:
+    weight = torch.ones_like(bin_of, dtype=torch.int32) if weight is None else widened(weight.flatten())
+    slots = (bin_of.long().clamp(0, bins - 1) + 1) * inside  # what lies outside goes to a spare first bin
+    return weight.new_zeros(bins + 1).index_add(0, slots, weight)[1:].to(x.dtype)
+
+
+def _span(values: Tensor, given: list[float] | None, margin: float) -> tuple[Tensor, Tensor]:
+    """The outer edges: as given, or those of the data. If they meet, they are moved apart."""
+    low, high = (values.new_full((), edge) for edge in given) if given else values.aminmax()
+    apart = (low == high).to(low.dtype) * margin
+    return low - apart, high + apart
+
+
+@SCATTERING.cure_for(aten.histc.default)
+def histc_by_adding(x: Tensor, bins: int, min: float, max: float) -> Tensor:
+    """Work out each element's bin, and add one there."""
+    values = x.flatten() if x.dtype == torch.float64 else x.flatten().float()
+    low, high = _span(values, None if min == max and x.numel() else [min, max], margin=1)
+    return _counted(x, (values - low) * bins / (high - low), (values >= low) & (values <= high), bins)
+
+
+@SCATTERING.cure_for(aten.histogram.bins_tensor)
+def histogram_by_search(x: Tensor, bins: Tensor, weight: Tensor | None, density: bool) -> tuple[Tensor, Tensor]:
+    """Search the edges for each element's bin, and add its weight there."""
+    if bins.shape[0] < 2:
+        raise Decline("there is no bin")
+    values = x.flatten()
+    bin_of = torch.bucketize(values, bins, right=True) - 1
+    counts = _counted(x, bin_of, (values >= bins[0]) & (values <= bins[-1]), bins.shape[0] - 1, weight)
+    return counts / counts.sum() / bins.diff() if density else counts, bins
+
+
+@SCATTERING.cure_for(aten.histogram.bin_ct)
+def histogram_by_edges(
+    x: Tensor, bins: int, range: list[float] | None, weight: Tensor | None, density: bool
+) -> tuple[Tensor, Tensor]:
+    """Space the edges evenly, and search them for each element's bin."""
+    low, high = _span(x, range or (None if x.numel() else [0, 1]), margin=0.5)
+    edges = low.lerp(high, torch.arange(bins + 1, dtype=x.dtype, device=x.device) / bins)
+    return histogram_by_search(x, edges, weight, density)

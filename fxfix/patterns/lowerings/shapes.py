@@ -1,0 +1,83 @@
+"""Views, copies and factories."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fxfix.patterns.fault import Call, Decline, Example
+from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.toolkit import aten, is_static
+
+SHAPES = unconverted(
+    "shape",
+    "roll, diagonal, and some other views and factories",
+    Example(lambda x: x.roll((2, -1), (0, 1)), lambda: [torch.randn(4, 5, requires_grad=True)]),
+)
+
+
+@SHAPES.cure_for(aten.roll.default)
+def roll_by_slices(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+    """Swap two slices along each axis."""
+    if not dims:
+        return roll_by_slices(x.flatten(), shifts, [0]).reshape(x.shape)
+    if x.numel() == 0 or x.dim() == 0:
+        return x
+    for shift, axis in zip(shifts, dims, strict=True):
+        size = x.shape[axis]
+        if not is_static(size, shift):  # slices would be guarded on where the cut falls
+            x = x.index_select(axis, (torch.arange(size, device=x.device) - shift).remainder(size))
+        elif cut := -shift % size:
+            x = torch.cat([x.narrow(axis, cut, size - cut), x.narrow(axis, 0, cut)], axis)
+    return x
+
+
+def _diagonal_places(x: Tensor, offset: int, dim1: int, dim2: int) -> tuple[Tensor, Tensor]:
+    """The tensor with the two axes merged into a last one, and the diagonal's places along it."""
+    rows, columns = x.shape[dim1], x.shape[dim2]
+    row, column = max(-offset, 0), max(offset, 0)
+    length = max(min(rows - row, columns - column), 0)
+    places = torch.arange(length, device=x.device) * (columns + 1) + (row * columns + column)
+    return x.movedim((dim1, dim2), (-2, -1)).flatten(-2), places
+
+
+@SHAPES.cure_for(aten.diagonal.default, aten.diagonal_copy.default)
+def diagonal_by_index(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    """Merge the two axes, and select the diagonal's places."""
+    merged, places = _diagonal_places(x, offset, dim1, dim2)
+    return merged.index_select(-1, places)
+
+
+@SHAPES.cure_for(aten.diagonal_scatter.default)
+def diagonal_by_scatter(x: Tensor, src: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    """Merge the two axes, and scatter to the diagonal's places."""
+    merged, places = _diagonal_places(x, offset, dim1, dim2)
+    written = merged.scatter(-1, places.expand(src.shape), src.to(x.dtype))
+    return written.reshape(*merged.shape[:-1], x.shape[dim1], x.shape[dim2]).movedim((-2, -1), (dim1, dim2))
+
+
+@SHAPES.cure_for(aten.empty_strided.default, aten.empty_permuted.default, aten._efficientzerotensor.default)
+def plain_zeros(size: list[int], call: Call) -> Tensor:
+    """Use `zeros`: GE has no strides."""
+    return torch.zeros(size, dtype=call.result.dtype, device=call.result.device)
+
+
+@SHAPES.cure_for(aten.nonzero_static.default)
+def nonzero_by_count(x: Tensor, size: int, fill_value: int) -> Tensor:
+    """Count the true places so far, and write each one's coordinates there."""
+    if x.dim() == 0 or x.numel() == 0:
+        return x.new_full((size, x.dim()), fill_value, dtype=torch.int64)
+    mask = x.flatten() != 0
+    slots = (mask.cumsum(0) * mask).clamp(max=size + 1)  # spare slots at both ends take the rest
+    flat = slots.new_full((size + 2,), -1).scatter(0, slots, torch.arange(x.numel(), device=x.device))[1:-1]
+    coordinates = [flat // math.prod(x.shape[axis + 1 :]) % x.shape[axis] for axis in range(x.dim())]
+    return torch.stack(coordinates, 1).masked_fill(flat[:, None] < 0, fill_value)
+
+
+@SHAPES.cure_for(aten.repeat_interleave.Tensor)
+def repeat_by_count(repeats: Tensor, output_size: int | None) -> Tensor:
+    """Mark where each run ends, and count the marks so far."""
+    if output_size is None:
+        raise Decline("without output_size, the length depends on the data")
+    marks = repeats.new_zeros(output_size + 1).index_add(0, repeats.cumsum(0), torch.ones_like(repeats))
+    return marks[:-1].cumsum(0, dtype=repeats.dtype)

@@ -1,1 +1,0 @@
-"""Run time: compare with eager, and find the node behind a failure."""

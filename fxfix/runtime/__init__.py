@@ -1,0 +1,1 @@
+"""What watches a compiled graph: contracts, guards, and the search for a guilty node."""

@@ -1,0 +1,144 @@
+"""Find the nodes behind a failure, by compiling the graph again with some of them outside."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from fxfix import report
+from fxfix.errors import first_line
+from fxfix.failures import Divergence, fingerprint, is_net_output, must_pass_through
+from fxfix.graph import nodes
+from fxfix.passes.protocol import Runner
+from fxfix.passes.rewriter import Assembly
+from fxfix.patterns.arguments import signature
+from fxfix.runtime import suspects
+from fxfix.runtime.traced_graph import Blueprint
+
+Group = Sequence[Node]  # nodes that leave the graph together
+_ENOUGH_ALIKE = 3  # if the first few nodes of a kind are all guilty, the rest are not tried
+
+
+class OutOfTrials(Exception):
+    """The search has used its budget."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    node: Node
+    error: Exception
+
+    @property
+    def breaks_shapes(self) -> bool:
+        return is_net_output(self.error) and nodes.is_custom(nodes.real_operator(self.node))
+
+    @property
+    def reason(self) -> str:
+        if isinstance(self.error, Divergence):
+            return f"it computes wrong values: {self.error}"
+        if self.breaks_shapes:
+            return (
+                "GE infers other outputs for it than its fake kernel, as happens when its vendor library cannot load. "
+                f"Run `fxfix doctor`. GE said: {first_line(self.error)}"
+            )
+        return f"the compiler fails on it: {first_line(self.error)}"
+
+
+class Search:
+    """One search, with one budget. `rehearse` runs a trial's graph without leaving a trace, and raises its failure."""
+
+    def __init__(
+        self, blueprint: Blueprint, outside: Mapping[str, str], rehearse: Callable[[Runner], Any], name: str
+    ) -> None:
+        self._blueprint, self._before, self._rehearse, self._name = blueprint, outside, rehearse, name
+        self.findings: list[Finding] = []
+        self.compiles = 0
+        self.met_other_failure = False
+
+    @property
+    def outside(self) -> dict[str, str]:
+        return {**self._before, **{finding.node.name: finding.reason for finding in self.findings}}
+
+    def assemble(self, also: Iterable[Node] = ()) -> Assembly:
+        with self._blueprint.resumed():
+            return self._blueprint.assemble(self.outside | {node.name: "it is on trial" for node in also})
+
+    def compile(self, assembly: Assembly) -> Runner:
+        if self.compiles >= self._blueprint.options.max_trials:
+            raise OutOfTrials
+        self.compiles += 1
+        with self._blueprint.resumed():
+            return self._blueprint.compile(assembly)
+
+    def follow_lead(self, error: Exception, assembly: Assembly) -> Group:
+        """The guilty among the nodes that the error points to. Empty if it points to none, or to the innocent."""
+        if isinstance(error, Divergence):
+            return []
+        if is_net_output(error):
+            # GE checks only a graph's outputs, so the operator's other nodes may be as wrong and go unseen.
+            operators = map(nodes.real_operator, suspects.behind_net_output(error, self._blueprint, assembly))
+            alike = _grouped(suspects.everyone(self._blueprint, assembly), nodes.real_operator)
+            groups = [alike[op] for op in dict.fromkeys(operators)]
+        else:
+            named = suspects.named_by(error, self._blueprint, assembly)
+            groups = list(_grouped(named, id if self._blueprint.options.verify else _kind).values())
+        if not groups or (len(groups) > 1 and self._persists(error, groups, len(groups))):
+            return []
+        return self._bisect(error, groups)
+
+    def try_everyone(self, error: Exception, assembly: Assembly) -> Group:
+        groups = [[node] for node in suspects.everyone(self._blueprint, assembly)]
+        return self._bisect(error, groups) if groups else []
+
+    def convict(self, guilty: Group, error: Exception) -> None:
+        self.findings += [Finding(node, error) for node in guilty]
+        found = {finding.node for finding in self.findings}
+        for kind in (nodes.real_operator, _kind):
+            alike = _grouped(self._blueprint.movable, kind)[kind(guilty[0])]
+            if len(alike) > _ENOUGH_ALIKE and found.issuperset(alike[:_ENOUGH_ALIKE]):
+                self.findings += [Finding(node, error) for node in alike if node.name not in self.outside]
+
+    def acquit(self, group: Group) -> None:
+        self.findings = [finding for finding in self.findings if finding.node not in group]
+
+    def _bisect(self, error: Exception, groups: Sequence[Group]) -> Group:
+        """The group with which the failure first appears, as the groups are let into the graph in order."""
+        sound, failing = 0, len(groups)
+        while failing - sound > 1:
+            middle = (sound + failing) // 2
+            if self._persists(error, groups[middle:], failing - sound):
+                failing = middle
+            else:
+                sound = middle
+        return groups[sound]
+
+    def _persists(self, error: Exception, outside: Sequence[Group], left: int) -> bool:
+        """One trial. Its graph is thrown away: it may have the addresses of copied inputs compiled into it."""
+        budget = self._blueprint.options.max_trials
+        if self.compiles < budget:
+            progress = f"{self._name}: trial {self.compiles + 1} of at most {budget}, {left} suspects left"
+            report.logger.info("%s", progress)
+            print(f"fxfix: {progress}", file=sys.stderr, flush=True)
+        try:
+            self._rehearse(self.compile(self.assemble(node for group in outside for node in group)))
+        except Exception as failure:
+            if isinstance(failure, OutOfTrials) or must_pass_through(failure):
+                raise
+            if fingerprint(failure) == fingerprint(error):
+                return True
+            report.logger.info("%s: that trial met another failure: %s", self._name, first_line(failure))
+            self.met_other_failure = True
+        return False
+
+
+def _kind(node: Node) -> Hashable:
+    return node.target, signature(nodes.values_of(node))
+
+
+def _grouped(members: Iterable[Node], key: Callable[[Node], Hashable]) -> dict[Hashable, list[Node]]:
+    groups: dict[Hashable, list[Node]] = {}
+    for node in members:
+        groups.setdefault(key(node), []).append(node)
+    return groups

@@ -1,0 +1,31 @@
+"""Tell whether a graph is being called at input shapes that it has met before."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule
+
+from fxfix.graph.nodes import value_of
+from fxfix.graph.symbols import symbols_in
+
+_MOST_REMEMBERED = 4096
+
+
+class ShapesSeen:
+    def __init__(self, gm: GraphModule) -> None:
+        # Dynamo guards the other inputs, so a model's many parameters cost nothing here.
+        inputs = enumerate(gm.graph.find_nodes(op="placeholder"))
+        self._varying = [index for index, node in inputs if any(s.is_integer for s in symbols_in(value_of(node)))]
+        self._seen: set[Hashable] = set()
+
+    def has(self, args: Sequence[Any]) -> bool:
+        return self._key(args) in self._seen
+
+    def add(self, args: Sequence[Any]) -> None:
+        if len(self._seen) >= _MOST_REMEMBERED:
+            self._seen = set()
+        self._seen.add(self._key(args))
+
+    def _key(self, args: Sequence[Any]) -> Hashable:
+        return tuple([args[i].shape if isinstance(args[i], Tensor) else args[i] for i in self._varying])

@@ -1,0 +1,157 @@
+"""Watch a compiled graph's first call, and under `verify=True` its first at each new shape."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fxfix import failures, report
+from fxfix.errors import first_line
+from fxfix.graph import nodes
+from fxfix.passes.ladder import event_for
+from fxfix.passes.protocol import Runner
+from fxfix.passes.rewriter import Assembly
+from fxfix.patterns.fault import operator_name
+from fxfix.report import Event
+from fxfix.runtime.findings import Findings
+from fxfix.runtime.investigation import Investigation, Recovered
+from fxfix.runtime.late_guards import LateGuards
+from fxfix.runtime.oracle import Oracle, random_sources
+from fxfix.runtime.shapes_seen import ShapesSeen
+from fxfix.runtime.state import State, unrepeatable
+from fxfix.runtime.traced_graph import Blueprint
+
+
+class Supervisor:
+    """Stands for one graph. `runner` and `assembly` change when a search moves nodes out of it."""
+
+    runner: Runner
+
+    def __init__(
+        self, blueprint: Blueprint, assembly: Assembly, outside: Mapping[str, str], findings: Findings, name: str
+    ) -> None:
+        self._blueprint, self._assembly, self._outside = blueprint, assembly, outside
+        self._findings, self._name = findings, name
+        self._verifies = blueprint.options.verify
+        self._shapes, self._settled = ShapesSeen(blueprint.gm), False
+        self._original: Exception | None = None  # the compile-time failure that was worked around
+        self._lock = threading.RLock()
+        self._said: set[str] = set()
+
+    def recover_from(self, error: Exception) -> None:
+        """The graph did not compile."""
+        self._adopt(Investigation(self._blueprint, self._outside, self._name).resolve(error, self._assembly), error)
+        self._original = error
+
+    def __call__(self, *args: Any) -> Any:
+        if self._settled or self._shapes.has(args):
+            return self.runner(*args)
+        with self._lock:
+            if self._settled or self._shapes.has(args):  # another thread made the first call
+                return self.runner(*args)
+            results = self._careful_call(args)
+            self._shapes.add(args)
+            self._settled, self._original = self._settled or not self._verifies, None
+        return results
+
+    def _careful_call(self, args: Sequence[Any]) -> Any:
+        gm = self._blueprint.gm
+        if blocker := unrepeatable(gm):
+            return self._only_call(args, f"it holds {operator_name(nodes.real_operator(blocker))}, which must run once")
+        try:
+            state = State(gm, args)
+        except RuntimeError as error:  # a model that fills the device with its cache must still run
+            reason = f"the inputs that it writes to could not be copied: {first_line(error)}"
+            self._say(Event(report.NOTED, "the whole graph", reason, "a failure of its first call is not retried."))
+            return self._only_call(args, reason)
+        oracle = self._oracle(state) if self._verifies else None
+
+        def checked(runner: Runner, given: Sequence[Any]) -> Any:
+            results = runner(*given)
+            if oracle:
+                oracle.check(results, given)
+            return results
+
+        def rehearse(runner: Runner) -> None:
+            with state.rehearsal() as copies:
+                checked(runner, copies)
+
+        def perform(runner: Runner) -> Any:
+            try:
+                return checked(runner, args)
+            except Exception as error:
+                if not self._passes_through(error):
+                    state.restore()
+                raise
+
+        try:
+            return perform(self.runner)
+        except Exception as error:
+            if self._passes_through(error):
+                raise
+            failure = error
+        return self._recover(failure, rehearse, perform)
+
+    def _recover(self, error: Exception, rehearse: Callable[[Runner], None], perform: Callable[[Runner], Any]) -> Any:
+        guards = LateGuards(self._blueprint.gm)
+        investigation = Investigation(self._blueprint, self._outside, self._name, rehearse, perform)
+        recovered = investigation.resolve(error, self._assembly, self._original)
+        self._adopt(recovered, error)
+        if holds := guards.test():
+            self.runner = self._guarded(self.runner, holds)
+        return recovered.results
+
+    def _adopt(self, recovered: Recovered, error: Exception) -> None:
+        for event in self._findings.events(recovered, error):
+            self._blueprint.record(event)
+        self.runner, self._outside = recovered.runner, recovered.search.outside
+        self._assembly = recovered.assembly or self._assembly
+        self._verifies = self._verifies and recovered.assembly is not None
+
+    def _guarded(self, runner: Runner, holds: Callable[[Sequence[Any]], bool]) -> Runner:
+        with self._blueprint.resumed():
+            eager = self._blueprint.eager_runner(self._blueprint.eager_graph())
+
+        def run(*args: Any) -> Any:
+            if holds(args):
+                return runner(*args)
+            reason = "it was compiled again while running, on assumptions about sizes that this call breaks"
+            self._say(Event(report.DEGRADED, "the whole graph", reason, "such calls run eagerly; fallback= avoids it."))
+            return eager(*args)
+
+        return run
+
+    def _only_call(self, args: Sequence[Any], reason: str) -> Any:
+        if self._verifies:
+            self._say(Event(report.UNVERIFIED, "the whole graph", reason, "it is not compared with eager."))
+        try:
+            return self.runner(*args)
+        except Exception as error:
+            if not self._passes_through(error):
+                advice = "To keep an operator out of the graph, give it in fallback=, on every rank."
+                failures.add_note(error, f"This graph is not run again, as {reason}. {advice}")
+            raise
+
+    def _oracle(self, state: State) -> Oracle | None:
+        blueprint = self._blueprint
+        for node in random_sources(blueprint.gm):
+            action = "the results that depend on it are not compared with eager."
+            self._say(event_for(node, report.UNVERIFIED, "a compiled graph draws other random numbers", action))
+        with blueprint.resumed():
+            eager = blueprint.eager_graph()
+        try:
+            return Oracle(blueprint.gm, eager, blueprint.eager_runner(eager), state)
+        except Exception as error:
+            if failures.must_pass_through(error):
+                raise
+            reason = f"it fails in eager: {first_line(error)}"
+            self._say(Event(report.UNVERIFIED, "the whole graph", reason, "it is not compared with eager."))
+            return None
+
+    def _passes_through(self, error: Exception) -> bool:
+        is_assertion = isinstance(error, AssertionError) or failures.is_users_assertion(error, self._blueprint.gm)
+        return is_assertion or failures.must_pass_through(error)
+
+    def _say(self, event: Event) -> None:
+        if str(event) not in self._said:
+            self._said.add(str(event))
+            self._blueprint.record(event)

@@ -1,0 +1,72 @@
+"""A graph as AOTAutograd made it, which can be built again with other nodes left out."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.utils import get_metrics_context
+from torch._guards import CompileContext, TracingContext, compile_context, tracing
+from torch.fx import GraphModule, Node
+
+from fxfix.graph import nodes
+from fxfix.graph.nodes import ORIGIN, Place
+from fxfix.options import Options
+from fxfix.passes.protocol import Compiler, Runner
+from fxfix.passes.rewriter import Assembly
+from fxfix.patterns.fault import GE
+from fxfix.report import Event
+from fxfix.runtime import contracts
+from fxfix.target import Target
+
+
+@dataclasses.dataclass
+class Blueprint:
+    """Nodes are known by their names, which every copy keeps."""
+
+    gm: GraphModule
+    example_inputs: Sequence[Any]
+    compiler: Compiler
+    target: Target
+    options: Options
+    record: Callable[[Event], None]
+
+    def __post_init__(self) -> None:
+        for node in self.gm.graph.nodes:
+            node.meta[ORIGIN] = node.name
+        self.gm = nodes.copy_graph(self.gm)  # the one given is about to be edited
+        self.example_inputs = list(self.example_inputs)
+        self._contexts = TracingContext.try_get(), CompileContext.try_get()
+
+    @property
+    def movable(self) -> list[Node]:
+        """The nodes that do work, and so could be to blame for a failure."""
+        idle = (nodes.is_size_arithmetic, nodes.is_assertion, nodes.is_marker)
+        return [node for node in nodes.calls(self.gm.graph) if not any(is_idle(node) for is_idle in idle)]
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Go back into the compile that made this graph. FX tracing is not safe across threads, hence the lock."""
+        with compile_lock, tracing(self._contexts[0]), compile_context(self._contexts[1]), get_metrics_context():
+            yield
+
+    def assemble(self, outside: Mapping[str, str], gm: GraphModule | None = None) -> Assembly:
+        """Cure the graph, with the nodes named in `outside` out of it, each for its reason."""
+        assembly = Assembly(gm or nodes.copy_graph(self.gm), self.compiler, self.target, self.options)
+        assembly.move_outside({node: outside[node.name] for node in assembly.gm.graph.nodes if node.name in outside})
+        assembly.cure()
+        return assembly
+
+    def compile(self, assembly: Assembly) -> Runner:
+        runner = assembly.compile(self.example_inputs)
+        inside_ge = (Place.GRAPH,) if self.compiler.routes == {GE} else ()  # where GE's own kernel runs in its stead
+        running = (node for node in nodes.calls(assembly.gm.graph) if nodes.place_of(node) not in inside_ge)
+        return contracts.enforce(runner, assembly.gm, contracts.custom_calls(running), self.record)
+
+    def eager_graph(self) -> GraphModule:
+        """The graph with every node outside, where each still gets the cures of the eager route."""
+        return self.assemble({node.name: "the whole graph runs eagerly" for node in self.movable}).finish_whole()
+
+    def eager_runner(self, gm: GraphModule) -> Runner:
+        return contracts.enforce(gm.forward, gm, contracts.custom_calls(nodes.calls(gm.graph)), self.record)

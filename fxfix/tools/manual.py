@@ -1,0 +1,118 @@
+"""Show the catalogue: in a terminal, and as the page docs/faults.md."""
+
+from collections.abc import Sequence
+
+from fxfix.target import Target
+from fxfix.tools.entries import CureEntry, Entry
+from fxfix.tools.explain.signs import Sign
+from fxfix.tools.layout import columns, count, labelled, paragraphs
+
+PAGE_COMMAND = "fxfix faults --markdown > docs/faults.md"
+_MOST_CURES = 5  # a family of missing converters has dozens
+_NO_CURE = "None: the node is decomposed, leaves the graph, or goes to the CPU."
+
+_INTRODUCTION = f"""\
+# Faults
+
+Each fault is one thing that an Ascend compiler or chip refuses or gets wrong. `fxfix faults NAME` shows one in full,
+`fxfix faults --target A2:8.3.RC2` lists those of one target, and `fxfix selftest` tries them on your machine.
+None was confirmed on an NPU by this project. This page is generated: `{PAGE_COMMAND}`.
+
+| Term | Meaning |
+|---|---|
+| `ge` | torchair's graph mode |
+| `aclnn` | eager mode, graph capture, and whatever runs outside a graph |
+| `inductor` | NPU inductor |
+| reported | a user met it on a chip |
+| documented | the vendor states the limit, which a chip may or may not enforce |
+| read in source | seen in the vendor's source code |
+| opt-in | off until its name is in `enable=[...]`; `disable=[...]` switches off any fault or cure |
+
+Cures are tried in order. Where none fits, fxfix tries PyTorch's decomposition, then runs the node outside the graph,
+or on the CPU if the `aclnn` route is faulty too. Operators are in the `aten` namespace unless another is named.
+
+Two kinds of fault are not about one operator, and so are not listed below: launch sizes that NPU inductor freezes
+(`frozen_launch`), and custom operators that lose their shapes. See [troubleshooting.md](troubleshooting.md).
+
+## Operators that no PyTorch graph reaches
+
+CANN issue 6956 reports an old shape inference that shadows the new one in five GE operators. **No torchair converter
+and no torch_npu binding emits any of the five.** They are reached from TensorFlow, from GE graphs built by hand, from
+converters that users write, and perhaps from CANN's closed fusion passes, which could not be read.
+
+| GE operator | Nearest PyTorch call | What torchair makes of that call |
+|---|---|---|
+| Relu6Grad | the gradient of `F.relu6` | HardtanhGrad. As a precaution, its operands get one shape and dtype. |
+| L2Normalize | `F.normalize` | LpNormV2 and elementwise operators, which need no cure. |
+| INTrainingReduceV2 | `F.instance_norm` | BatchNormV3 on A5, and an error on every other chip, which fxfix cures. |
+| NormalizeBBox | none | |
+| RaggedBinCount | none | |
+
+## Catalogue"""
+
+
+def listing(entries: Sequence[Entry], target: Target | None) -> str:
+    shown = [entry for entry in entries if entry.applies]
+    rows = [(entry.name, f"{'(opt-in) ' * entry.opt_in}{entry.reason}") for entry in shown]
+    total = f"{len(shown)} of {count(len(entries), 'fault')} apply to {target}" if target else count(len(rows), "fault")
+    return paragraphs(columns(rows), f"{total}. `fxfix faults NAME` shows one in full.")
+
+
+def in_full(entry: Entry, target: Target | None) -> str:
+    cures = [
+        f"{cure.name}{_opt_in(cure)}{f' [{_short(cure.operators)}]' * bool(cure.operators)}: {cure.summary}"
+        for cure in entry.cures
+    ]
+    rows = [
+        ("reason", entry.reason),
+        ("operators", ", ".join(entry.operators).replace("*", "any")),
+        ("scope", "; ".join(entry.scopes)),
+        ("target", f"{'applies' if entry.applies else 'does not apply'} to {target}" if target else None),
+        ("opt-in", f'yes: enable=["{entry.name}"]' if entry.opt_in else "no"),
+        *_under("evidence", entry.evidence),
+        *_under("cures", cures or [_NO_CURE]),
+    ]
+    return f"{entry.name}\n{labelled(rows)}"
+
+
+def outside_catalogue(sign: Sign) -> str:
+    """For a name that `fxfix explain` prints, but which is no operator's fault."""
+    return f"{sign.name}\n{labelled([('reason', sign.why), ('cure', sign.cure)])}"
+
+
+def cures_in_brief(entry: Entry) -> str:
+    if len(entry.cures) > _MOST_CURES:
+        return f"{len(entry.cures)} replacements in plain PyTorch, listed by `fxfix faults {entry.name}`."
+    return " ".join(f"`{cure.name}`{_opt_in(cure)}: {cure.summary}" for cure in entry.cures) or _NO_CURE
+
+
+def page(entries: Sequence[Entry]) -> str:
+    return paragraphs(_INTRODUCTION, *map(_section, entries))
+
+
+def _section(entry: Entry) -> str:
+    return (
+        f"### `{entry.name}`{_opt_in(entry)}\n\n"
+        f"- **Reason:** {_escaped(entry.reason)}.\n"
+        f"- **Operators:** {_short(entry.operators, '`')}.\n"
+        f"- **Scope:** {'; '.join(entry.scopes)}.\n"
+        f"- **Cures:** {cures_in_brief(entry)}\n"
+        f"- **Evidence:** {_escaped('; '.join(entry.evidence))}."
+    )
+
+
+def _short(operators: Sequence[str], quote: str = "") -> str:
+    packets = dict.fromkeys(".".join(name.split(".")[:2]).removeprefix("aten.") for name in operators)
+    return ", ".join("any" if name == "*" else f"{quote}{name}{quote}" for name in packets)
+
+
+def _escaped(text: str) -> str:
+    return text.replace("*", r"\*")
+
+
+def _opt_in(entry: Entry | CureEntry) -> str:
+    return " (opt-in)" * entry.opt_in
+
+
+def _under(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
+    return [("" if number else label, line) for number, line in enumerate(lines)]

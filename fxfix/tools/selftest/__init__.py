@@ -1,0 +1,1 @@
+"""`fxfix selftest`."""

@@ -1,0 +1,139 @@
+"""One run of one example, plain or cured, against eager on the CPU. The selftest gives each a process of its own."""
+
+import contextlib
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fxfix import report
+from fxfix.backend import backend
+from fxfix.compilers.torchair import entry as torchair
+from fxfix.errors import first_line
+from fxfix.numerics.evaluation import evaluate
+from fxfix.options import Options
+from fxfix.patterns import catalogue
+from fxfix.patterns.fault import ACLNN, GE, INDUCTOR, ROUTES, Example, Fault
+from fxfix.simulator import standin
+from fxfix.target import Target
+
+_COMPILERS = {GE: "torchair", ACLNN: "eager", INDUCTOR: "inductor"}
+# A chip sums in another order than the CPU. In float32 this still tells the tanh form of gelu from the exact one.
+_ON_A_CHIP = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-4, torch.complex64: 1e-4}
+_TIMED_CALLS = 5
+
+
+def prepare_offline(wheel_root: str) -> None:
+    """Load the front end, and compile once: most of a first compile is imports, which forks then share."""
+    torch.set_num_threads(1)  # a thread pool does not survive a fork
+    front_end.load(Path(wheel_root))
+    torch.compile(lambda x: x + 1, backend=backend("torchair", target="A2"))(torch.ones(2))
+    torch._dynamo.reset()
+
+
+def run_trial(name: str, number: int, cured: bool, target: str, device: str, wheel_root: str | None) -> dict[str, Any]:
+    """With a `front_end` the run is offline. The result holds the fields of `selftest.Run`."""
+    if wheel_root:
+        front_end.load(Path(wheel_root))
+    elif device == "npu":
+        torchair.load("torch_npu", Options())
+        torch.get_device_module(device).conv.allow_hf32 = False  # its rounding would pass for a fault
+    fault = next(fault for fault in catalogue() if fault.name == name)
+    example, route = fault.examples[number], route_for(fault, Target(target))
+    if front_end and route != GE and not cured:
+        return {"route": route, "outcome": "not run", "detail": f"the {route} route needs a chip"}
+    torch.manual_seed(0)
+    inputs = example.inputs()
+    expected = evaluate(example.function, inputs)
+    inputs = tree_map_only(Tensor, lambda t: t.detach().to(device).requires_grad_(t.requires_grad), list(inputs))
+    function, events = _cured(fault, example, route, target, bool(front_end)) if cured else _plain(example, route)
+    with _watching_stand_in() as refusals:
+        try:
+            actual, timings = _timed(lambda: evaluate(function, inputs), device)
+        except Exception as error:
+            cause = getattr(error, "inner_exception", error)  # dynamo's own first line names only the backend
+            return {"route": route, "outcome": "error", "detail": first_line(cause), "modelled": bool(refusals)}
+    difference = _difference(actual, expected, example.tolerance, {} if front_end else _ON_A_CHIP)
+    return {
+        "route": route,
+        "outcome": "wrong" if difference else "right",
+        "detail": difference or _departures(events),
+        "modelled": bool(front_end and difference and not cured),
+        "applied": any(event.fault == name for event in events),
+        **timings,
+    }
+
+
+def route_for(fault: Fault, target: Target) -> str:
+    """The first route on which the fault applies to this target, or else to any."""
+    return next(route for where in (target, Target()) for route in ROUTES if fault.in_scope(where, {route}))
+
+
+def _plain(example: Example, route: str) -> tuple[Callable[..., Any], Sequence[report.Event]]:
+    if route == ACLNN:
+        return example.function, []
+    compiler = torchair.load("torchair", Options()).get_npu_backend() if route == GE else "inductor"
+    return torch.compile(example.function, backend=compiler, dynamic=False, fullgraph=True), []
+
+
+def _cured(
+    fault: Fault, example: Example, route: str, target: str, is_offline: bool
+) -> tuple[Callable[..., Any], Sequence[report.Event]]:
+    route = ACLNN if is_offline and route == INDUCTOR else route  # its kernels would need triton-ascend
+    forced = fault.opt_in or not fault.in_scope(Target(target), {route})
+    curing = backend(_COMPILERS[route], target=target, enable=[fault.name] * forced)
+    return torch.compile(example.function, backend=curing, dynamic=False, fullgraph=True), curing.report.events
+
+
+@contextlib.contextmanager
+def _watching_stand_in() -> Iterator[list[standin.Converted]]:
+    """Yields the graphs that fxfix's own model of the chip refused, as against torchair's real converters.
+
+    On an NPU the stand-in is not installed, and there are none.
+    """
+    refused: list[standin.Converted] = []
+
+    def refuse(graph: standin.Converted) -> None:
+        refused.append(graph)
+        standin.documented_limits(graph)
+        refused.pop()
+
+    with standin.device(refuse):
+        yield refused
+
+
+def _timed(call: Callable[[], Any], device: str) -> tuple[Any, dict[str, float]]:
+    wait, results, seconds = torch.get_device_module(device).synchronize, [], []
+    for _ in range(1 + _TIMED_CALLS):
+        start = time.perf_counter()
+        results.append(call())
+        wait()
+        seconds.append(time.perf_counter() - start)
+    return results[0], {"first_call_seconds": seconds[0], "call_seconds": statistics.median(seconds[1:])}
+
+
+def _difference(actual: Any, expected: Any, tolerance: float | None, least: dict[torch.dtype, float]) -> str:
+    """Empty if outputs, inputs and gradients all equal eager's."""
+    for part in expected:
+        if len(actual[part]) != len(expected[part]):
+            return f"{len(actual[part])} {part}, where eager has {len(expected[part])}"
+        for got, wanted in zip(tree_leaves(actual[part]), tree_leaves(expected[part]), strict=True):
+            allowed = max(tolerance or 0, least.get(getattr(wanted, "dtype", torch.int64), 0)) or None
+            compare = functools.partial(torch.testing.assert_close, rtol=allowed, atol=allowed, equal_nan=True)
+            try:
+                compare(got.cpu() if isinstance(got, Tensor) else got, wanted)
+            except AssertionError as error:
+                worst = [line for line in str(error).splitlines() if "absolute difference" in line.lower()]
+                return f"{part} differ: {worst[0].partition(' (up to')[0] if worst else first_line(error)}"
+    return ""
+
+
+def _departures(events: Sequence[report.Event]) -> str:
+    places = {report.OUTSIDE: "outside the graph", report.CPU: "on the CPU"}
+    return ", ".join(dict.fromkeys(f"{e.operator} ran {places[e.kind]}" for e in events if e.kind in places))

@@ -1,0 +1,32 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fxfix
+from fxfix.simulator import standin
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("fallback", [[], ["aten.sin"], ["aten.native_dropout"]], ids=["whole", "split", "outside"])
+def test_a_training_step_drops_the_same_elements_both_ways(dynamic, fallback):
+    def step(x):
+        return F.dropout(x.exp(), 0.25).log1p().sin()
+
+    backend, x = fxfix.backend(target="A2", fallback=fallback, strict=True), torch.rand(40, 50, requires_grad=True)
+    with standin.device() as graphs:
+        y = torch.compile(step, backend=backend, dynamic=dynamic, fullgraph=True)(x)
+        (gradient,) = torch.autograd.grad(y.sum(), x)
+    kept = y != 0
+    expected = (x.exp() * kept / 0.75).log1p().sin()
+    torch.testing.assert_close((y, gradient), (expected, *torch.autograd.grad(expected.sum(), x)))
+    assert 0.7 < kept.float().mean() < 0.8
+    assert {event.kind for event in backend.report.events} <= {"outside"}
+    masked = sum(op.type == "DropOutDoMask" for graph in graphs for op in graph.ge)
+    assert masked == 2 - ("aten.native_dropout" in fallback)
+
+
+def test_dropout_in_float64_is_not_moved_to_the_cpu():
+    backend = fxfix.backend(target="A2")
+    y = torch.compile(lambda x: F.dropout(x, 0.5), backend=backend)(torch.ones(99, dtype=torch.float64))
+    assert set(y.tolist()) == {0, 2}
+    assert [event.kind for event in backend.report.events if "dropout" in event.operator] == ["outside"]

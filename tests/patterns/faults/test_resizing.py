@@ -1,0 +1,113 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from eager_cures import assert_cures_equal_eager
+from support import run, run_plain
+
+from fxfix.patterns.faults.grid_sampling import GRID_SAMPLE_UNCONVERTED
+from fxfix.patterns.faults.resizing import RESIZE_UNCONVERTED
+
+aten = torch.ops.aten
+MODES = [
+    *[(mode, rank, False) for mode in ("nearest", "nearest-exact") for rank in (1, 2, 3)],
+    *[("linear", 1, False), ("bilinear", 2, False), ("trilinear", 3, False), ("bicubic", 2, False)],
+    *[("bilinear", 2, True), ("bicubic", 2, True)],
+    *[("lanczos", 2, True)] * hasattr(aten, "_upsample_lanczos2d_aa"),
+]
+
+
+def random_resize(rng, mode, rank, antialias):
+    options = {"mode": mode, "antialias": antialias}
+    if "nearest" not in mode and mode != "lanczos":
+        options["align_corners"] = rng.random() < 0.4
+    if rng.random() < 0.5:
+        options["size"] = [rng.randint(2, 13) for _ in range(rank)]
+    else:
+        options["scale_factor"] = [rng.choice([0.4, 0.5, 0.6, 1.0, 1.5, 1.7, 2.0]) for _ in range(rank)]
+    x = torch.randn(2, 2, *[rng.randint(5, 12) for _ in range(rank)], requires_grad=True)
+    return (lambda x: F.interpolate(x, **options)), x
+
+
+def test_each_kind_of_mode_trains_in_one_graph():
+    rng = random.Random(0)
+    resizes, inputs = zip(*(random_resize(rng, *mode) for mode in [MODES[n] for n in (1, 3, 6, 7, 11)]), strict=True)
+    result = run(lambda *xs: [resize(x) for resize, x in zip(resizes, xs, strict=True)], inputs)
+    assert len(result.graphs) == 2
+
+
+@pytest.mark.parametrize(("mode", "rank", "antialias"), MODES)
+def test_the_cure_equals_each_eager_kernel_and_its_gradient(mode, rank, antialias):
+    rng = random.Random(f"{mode}{rank}")
+    for number in range(30):
+        resize, x = random_resize(rng, mode, rank, antialias)
+        if antialias and number % 2:
+            x.data[0, 0, 0, 0] = torch.nan
+        assert_cures_equal_eager(RESIZE_UNCONVERTED, resize, [x])
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "bilinear", "antialias": True}], ids=str)
+def test_a_resize_trains_at_any_size_in_one_graph(options):
+    if options.get("antialias") and torch.__version__ < "2.8":
+        pytest.skip("PyTorch cannot trace an antialiased resize to a symbolic size")
+    inputs = [[torch.randn(1, 3, *size, requires_grad=True)] for size in [(9, 14), (12, 21), (20, 11)]]
+    result = run(lambda x: F.interpolate(x, scale_factor=0.75, **options), *inputs, dynamic=True)
+    assert (result.dynamo_graphs, len(result.graphs)) == (1, 2)
+
+
+def test_nearest_keeps_its_converter_only_where_the_sizes_imply_the_factor():
+    def ignoring_factors(x, size, *factors):
+        return aten.upsample_nearest2d(x, size)
+
+    resize, chip = (lambda x: F.interpolate(x, scale_factor=1.7)), {aten.upsample_nearest2d.default: ignoring_factors}
+    odd, even = [torch.randn(1, 2, 9, 9)], [torch.randn(1, 2, 10, 20)]
+    with pytest.raises(AssertionError, match="not close"):
+        run(resize, odd, chip={"compute": chip}, disable=["resize_nearest_factor"])
+    assert run(resize, odd, chip={"compute": chip}).faults == {"resize_nearest_factor"}
+    assert not run(resize, even, chip={"compute": chip}).faults
+
+
+@pytest.mark.parametrize(("width", "target", "cured"), [(100, "A2", False), (101, "A2", True), (101, "A5", False)])
+def test_eager_shrinks_by_fifty_times_at_most(width, target, cured):
+    x = torch.randn(1, 2, 4, width, requires_grad=True)
+    result = run(
+        lambda x: F.interpolate(x, (3, 2), mode="bilinear", antialias=True), [x], compiler="eager", target=target
+    )
+    assert [event.fault for event in result.report.events] == ["resize_linear_ratio"] * 2 * cured
+
+
+def test_other_steep_resizes_leave_aclnn():
+    def resizes(deep, grad):
+        return (
+            aten.upsample_trilinear3d_backward(deep, [2, 2, 2], [1, 2, 3, 3, 101], False),
+            aten.upsample_linear1d_backward(grad, [1002], [1, 2, 2], False),
+        )
+
+    inputs = [torch.randn(1, 2, 2, 2, 2), torch.randn(1, 2, 1002) / 30]
+    assert run(resizes, inputs, compiler="eager").faults == {"resize_ratio", "resize_linear_ratio"}
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_any_3d_grid_sample_equals_eager(mode, padding, aligned):
+    def sample(x, grid):
+        return F.grid_sample(x, grid, mode, padding, aligned)
+
+    for shape in [(4, 5, 3), (1, 2, 6)]:
+        grid = torch.randn(2, 3, 2, 4, 3) * 1.5
+        grid[0, 0, 0, 0] = torch.tensor([1, -1, 1])
+        inputs = [torch.randn(2, 3, *shape, requires_grad=True), grid.requires_grad_()]
+        assert_cures_equal_eager(GRID_SAMPLE_UNCONVERTED, sample, inputs)
+    if (mode, padding, aligned) == ("bilinear", "reflection", False):
+        with pytest.raises(Exception, match="grid_sampler_3d"):
+            run_plain(sample, inputs)
+        run(sample, inputs)
+
+
+def test_shuffles_stay_in_the_graph():
+    def shuffles(x):
+        return F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 3), F.channel_shuffle(x, 4)
+
+    run(shuffles, [torch.randn(2, 8, 6, 9, requires_grad=True)])

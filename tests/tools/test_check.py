@@ -1,0 +1,225 @@
+"""`fxfix check` and `fxfix.check`."""
+
+import json
+import textwrap
+import zipfile
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import python
+from torch import nn
+
+import fxfix
+from fxfix import cli
+from fxfix.options import Options
+from fxfix.simulator import wheel
+from fxfix.tools.check import worker
+from fxfix.tools.check.comparison import Comparison
+from fxfix.tools.check.process import Request
+from fxfix.tools.check.subject import Subject
+
+MODEL = """
+import torch, torch.nn.functional as F
+
+class Net(torch.nn.Module):
+    def forward(self, x):
+        print("chatter")
+        pooled = F.avg_pool1d(x, 100)
+        return F.gelu(pooled.roll(1, -1))
+
+def build():
+    return Net(), (torch.randn(1, 2, 300),)
+
+def alone():
+    return Net()
+
+def misshapen():
+    return Net(), (torch.randn(3),)
+
+def crashing():
+    raise KeyError("no weights")
+"""
+
+
+@pytest.fixture
+def file(tmp_path):
+    path = tmp_path / "模型 one.py"
+    path.write_text(MODEL)
+    return path
+
+
+def checked(model, *args, dynamic=False, backward=False, **options):
+    """In this process, which has torchair loaded already."""
+    options = Options.parse({"compiler": "torchair", "target": "A2", **options})
+    return Comparison(Subject.of(model, args), options, dynamic, backward).run()
+
+
+def test_the_command_lists_every_refusal_with_its_line(file, capsys, monkeypatch):
+    for name, value in dict(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0").items():
+        monkeypatch.setenv(name, value)
+    page = file.with_suffix(".html")
+    assert (
+        cli.main(
+            ["check", f"{file}:build", "--target", "910b2", "--dynamic", "--backward", "--json", "--html", str(page)]
+        )
+        == 0
+    )
+    output = capsys.readouterr()
+    report = json.loads(output.out)
+    refused = {refusal["operator"]: refusal["source"] for refusal in report["refused"]}
+    assert refused["aten.avg_pool2d.default"].endswith(":7: pooled = F.avg_pool1d(x, 100)")
+    assert {"aten.roll.default", "aten.avg_pool2d_backward.default"} < refused.keys()
+    assert report["ok"] and report["difference"] < 1e-6 and report["compared"] == ["outputs", "gradients"]
+    assert "gelu_exact" in [event["fault"] for event in report["events"] if event["kind"] == "noted"]
+    assert "compiling a graph" in output.err and "avg_pool_stride" in page.read_text()
+
+
+def test_a_bad_request_ends_in_one_line_and_status_2(tmp_path, capsys):
+    assert cli.main(["check", f"{tmp_path}/absent.py:build"]) == 2
+    assert capsys.readouterr().err.splitlines()[-1] == f"fxfix: {tmp_path}/absent.py does not exist."
+
+
+@pytest.mark.parametrize(
+    ("suffix", "message"),
+    [
+        ("", "Name the function"),
+        (":biuld", "Did you mean 'build'"),
+        (":alone", r"must return \(model, args\) or \(model, args, kwargs\), but it returned a Net"),
+        (":crashing", r"crashing\(\) in .* failed: KeyError: 'no weights' \(at .*:20\)"),
+        (":misshapen", r"fails in eager, .*\(at .*:7\)"),
+    ],
+)
+def test_each_mistake_gets_one_clear_message(file, suffix, message, monkeypatch):
+    monkeypatch.setattr("sys.argv", [])
+    monkeypatch.syspath_prepend(file.parent)
+    with pytest.raises(fxfix.Error, match=message) as raised:
+        worker.answer(Request(False, False, None, location=f"{file}{suffix}"))
+    assert "\n" not in str(raised.value)
+
+
+def test_an_export_archive(tmp_path):
+    torch.export.save(torch.export.export(nn.AvgPool1d(100), (torch.randn(1, 2, 300),)), tmp_path / "net.pt2")
+    report = worker.answer(Request(False, False, None, location=str(tmp_path / "net.pt2")))
+    assert report.ok and [refusal.operator for refusal in report.refused] == ["aten.avg_pool2d.default"]
+    torch.save({}, tmp_path / "weights.pt")
+    (tmp_path / "cut.pt2").write_bytes((tmp_path / "net.pt2").read_bytes()[:200])
+    for name in ("weights.pt", "cut.pt2"):
+        with pytest.raises(fxfix.Error, match="is not a torch.export archive"):
+            worker.answer(Request(False, False, None, location=str(tmp_path / name)))
+
+
+def test_the_function_takes_what_a_notebook_defined_and_leaves_torch_unpatched():
+    python("""
+        import sys, torch, fxfix
+
+        @torch.library.custom_op("notebook::triple", mutates_args=())
+        def triple(x: torch.Tensor) -> torch.Tensor:
+            return x * 3
+
+        triple.register_fake(torch.empty_like)
+
+        class Net(torch.nn.Module):
+            def forward(self, x, scale):
+                return torch.ops.notebook.triple(torch.avg_pool1d(triple(x), 100)).sigmoid() * scale
+
+        net, table = Net(), dict(torch._decomp.decomposition_table)
+        fault = fxfix.Fault("mine", op=torch.ops.aten.sigmoid.default, reason="a test")
+        fault.cure(lambda x: 1 / (1 + (-x).exp()))
+        report = fxfix.check(lambda x, **k: net(x, **k), (torch.randn(1, 2, 300),), {"scale": 2}, faults=[fault])
+        assert report.ok and len(report.refused) == 3, report
+        assert {event.fault for event in report.events} == {"mine", "avg_pool_stride", None}
+        assert "torchair" not in sys.modules and table.items() <= torch._decomp.decomposition_table.items()
+    """)
+
+
+def test_wrong_numbers_and_strictness_are_findings():
+    def indices(x):
+        return F.max_pool2d(x, 2, return_indices=True)[1]
+
+    x = torch.randn(1, 1, 4, 4)
+    assert checked(indices, x).ok
+    wrong = checked(indices, x, disable=["max_pool_indices"])
+    assert not wrong.ok and wrong.difference >= 1 and "FAILED: output 0 differs" in str(wrong)
+    assert "linalg_eig" in checked(torch.linalg.eigvalsh, torch.eye(3), strict=True).failure
+
+
+def test_a_model_that_magnifies_rounding_is_no_finding():
+    def chaotic(x):
+        return (F.avg_pool1d(x, 100) * 1e6).sin()
+
+    report = checked(chaotic, torch.randn(8, 8, 300))
+    assert report.ok and report.difference > 1e-3 and "magnifies rounding" in str(report)
+
+
+def test_the_target_decides_what_is_refused():
+    assert checked(nn.AvgPool1d(100), torch.randn(1, 2, 300), target="A5").refused == []
+
+
+def test_attention_is_not_blamed_for_tracing_on_a_cpu():
+    report = checked(lambda q: F.scaled_dot_product_attention(q, q, q), torch.randn(1, 2, 8, 8))
+    assert report.ok and report.refused == report.events == [] and "Traced on a CPU" in str(report)
+
+
+def test_buffers_start_from_the_same_state_and_hidden_state_is_no_finding():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("steps", torch.zeros(()))
+
+        def forward(self, x):
+            return x * self.steps.add_(1)
+
+    assert checked(Counting(), torch.ones(2)).difference == 0
+    hidden = Counting()
+    report = checked(lambda x: hidden(x), torch.ones(2))
+    assert report.ok and report.difference is None and "Two eager calls" in str(report)
+
+
+def fake_wheel(path, version):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("torch_npu/dynamo/torchair/__init__.py", "")
+        archive.writestr("torch_npu/version.py", f"__version__ = '{version}'")
+        archive.writestr("torch_npu/lib/libtorch_npu.so", "")
+    return path
+
+
+def test_a_local_wheel_is_unpacked_once_into_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    given, said = fake_wheel(tmp_path / "torch_npu.whl", wheel.torch_version()), []
+    root = wheel.fetch(given, said.append)
+    assert wheel.fetch(given, said.append) == wheel.find(root) == root and len(said) == 1
+    assert root.parent == tmp_path / "fxfix" and not list(root.rglob("*.so"))
+
+
+def test_a_wheel_that_does_not_fit_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "cut.whl").write_bytes(b"PK")
+    for given, message in [
+        (fake_wheel(tmp_path / "old.whl", "2.1.0"), "holds torch_npu 2.1, which does not match"),
+        (tmp_path / "cut.whl", "Could not unpack"),
+        (tmp_path / "absent", "does not exist"),
+        (tmp_path, "does not hold"),
+    ]:
+        with pytest.raises(fxfix.Error, match=message):
+            wheel.fetch(given)
+
+
+def test_a_torch_with_no_wheel_gets_one_message(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.delenv(wheel.LOCATION_VARIABLE, raising=False)
+    monkeypatch.setattr(wheel, "torch_version", lambda: "2.99.0")
+    with pytest.raises(fxfix.Error, match="Could not download a torch_npu wheel for torch 2.99.0"):
+        wheel.fetch()
+
+
+def test_a_compile_never_downloads(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv(wheel.LOCATION_VARIABLE, raising=False)
+    code = """
+        import torch, fxfix
+        torch.compile(torch.sin, backend=fxfix.backend(target="A2"))(torch.ones(1))
+    """
+    assert "run `fxfix check` once" in python(textwrap.dedent(code), check=False).stderr
+    assert not (tmp_path / "fxfix").exists()

@@ -1,0 +1,159 @@
+"""`fxfix explain`, on logs as users have them."""
+
+import gzip
+import io
+import json
+import random
+import re
+import tracemalloc
+
+import pytest
+import torch
+from cann import SYMBOL, write
+from commands import CRASHING_TORCH, fxfix_command
+from support import run_plain
+
+from fxfix.cli import main
+from fxfix.tools.entries import read_catalogue
+from fxfix.tools.explain import logs
+from fxfix.tools.explain.explanations import explain
+
+POOL = "[ERROR] TBE(1,python): 算子AvgPoolV2 stride value 100 is out of supported range [1, 63]，编译失败"
+LAUNCH = "triton_unk_fused_add_0.run(arg2_1, arg3_1, buf0, 512, grid=grid(512), stream=stream0)"
+FX = "is not equal to FX graph NetOutput:"
+ERRORS = {
+    "avg_pool_stride": POOL,
+    "frozen_launch": f"{LAUNCH}\nbuf1 = empty_strided((s0, s1), (s1, 1), device='npu')",
+    "netoutput_rank": f"RuntimeError: The dim size of Ascend GE graph NetOutput: [] {FX} [1536, 7168]",
+    "netoutput_size": f"The dim of Ascend GE graph NetOutput: [2, 3] {FX} [3, 2]",
+    "netoutput_count": f"The number of Ascend GE graph NetOutput: 1 {FX} 2",
+    "netoutput_dtype": f"The dtype in num[0] net output of Ascend output: [DT_FLOAT] {FX} [DT_BF16]",
+    "unloadable_vendor_library": f"GE: vendors/customize/libcust_opsproto_rt2.0.so: undefined symbol: {SYMBOL}",
+    "unfold_backward_size": "RuntimeError: call aclnnUnfoldGrad failed, error code is 561002",
+    "relu6_grad_broadcast": "算子Relu6Grad形状推导失败",
+    "instance_norm": "[ERROR] OP: INTrainingReduceV2 do tiling failed",
+    "shadowed_shape_inference": "Call InferShape for node L2Normalize_1 failed",
+    "missing_converter": "RuntimeError: Ascend op converter is not implemented of: mylib.gadget.default",
+}
+HEALTHY = f"""
+[INFO] GE: Relu6Grad, L2Normalize and AvgPoolV2 are registered; call aclnnUnfoldGrad succeeded
+[WARNING] dlopen libcust_opapi.so failed: libcust_opapi.so: cannot open shared object file
+ImportError: flash_attn.so: undefined symbol: _ZN3c104cuda9SetDeviceEi
+call aclnnUnfoldGrad failed, error code is 207001
+{LAUNCH}
+"""
+LOG = f"开始训练\n\n{POOL}\nBuild graph failed, op type: AvgPoolV2\n"
+
+
+def explained(data, catalogue=()):
+    return explain(io.BytesIO(data if isinstance(data, bytes) else data.encode()), catalogue)
+
+
+@pytest.mark.parametrize("name", ERRORS)
+def test_each_error_is_explained_alike_with_and_without_the_catalogue(name):
+    for catalogue in ([], read_catalogue()):
+        (found,) = explained(f"step 1\n{ERRORS[name]}", catalogue)
+        assert (found.fault, found.first_line, found.lines) == (name, 2, 1) and "fxfix" in found.cure
+
+
+def test_a_healthy_log_has_nothing_to_explain():
+    assert explained(HEALTHY, read_catalogue()) == explained(b"") == explained(random.Random(0).randbytes(9999)) == []
+
+
+@pytest.mark.parametrize(
+    ("function", "fault", "operator"),
+    [
+        (lambda x: x.amax(0), "reduction_unconverted", "aten.amax.default"),
+        (lambda x: torch.nn.functional.avg_pool3d(x, 2), "avg_pool_unconverted", "aten.avg_pool3d.default"),
+        (lambda x: x.contiguous(memory_format=torch.channels_last), "memory_format", "aten.clone.default"),
+        (lambda x: torch.nn.functional.avg_pool2d(x, 1, 64), "avg_pool_stride", None),
+    ],
+)
+def test_torchairs_real_errors_lead_to_the_fault(function, fault, operator):
+    with pytest.raises(RuntimeError) as raised:
+        run_plain(function, [torch.ones(1, 2, 2, 2)])
+    (found,) = explained(str(raised.value), read_catalogue())
+    assert (found.fault, found.operators) == (fault, [operator] if operator else [])
+
+
+def test_a_symptom_that_only_the_catalogue_knows():
+    (found,) = explained("AvgPoolV2 ksize [1, 1, 16, 16] is too large", read_catalogue())
+    assert found.fault == "avg_pool_kernel" and "window_sums" in found.cure
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(LOG.encode(name) for name in ("utf-8-sig", "gbk", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        LOG.replace("\n", "\r\n").encode("gbk"),
+        LOG.replace("\n", "\r").encode(),
+        LOG.replace("100", "\x1b[1;31m100\x1b[0m\x1b[K").encode(),
+        LOG.replace(" ", "\xa0").encode(),
+        LOG[:5].encode("gbk") + LOG[5:].encode(),
+        gzip.compress(LOG[:9].encode(), mtime=0) + gzip.compress(LOG[9:].encode(), mtime=0),
+        gzip.compress(LOG.encode("utf-16"), mtime=0),
+    ],
+    ids=range(13),
+)
+def test_every_encoding_gives_the_same_explanation(data):
+    assert explained(data) == explained(LOG)
+    assert (explained(data)[0].excerpt, explained(data)[0].lines) == (POOL, 2)
+
+
+def test_a_line_that_was_cut_inside_a_character():
+    assert [found.fault for found in explained("算".encode() + b"AvgPoolV2 stride value 99 is out of \xe8\x8c")] == [
+        "avg_pool_stride"
+    ]
+
+
+def test_blocks_may_end_anywhere(monkeypatch):
+    generator = random.Random(0)
+    for _ in range(60):
+        monkeypatch.setattr(logs, "BLOCK", generator.randrange(64, 6000))
+        errors = [generator.random() < 0.3 for _ in range(12)] + [True]
+        coloured = POOL.replace("stride", "\x1b[31mstride\x1b[0m")
+        lines = [
+            "训" * generator.randrange(1500) + coloured * error + "." * generator.randrange(99) for error in errors
+        ]
+        (found,) = explained("\n".join(lines).encode(generator.choice(["utf-8", "gbk", "utf-16"])))
+        assert (found.first_line, found.lines) == (errors.index(True) + 1, sum(errors)) and POOL in found.excerpt
+
+
+def test_one_huge_line_is_read_in_little_memory():
+    stream = io.BytesIO(b"".join([b"x" * 12_000_000, POOL.encode(), b"y" * 12_000_000]))
+    tracemalloc.start()
+    (found,) = explain(stream, [])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8_000_000 and POOL in found.excerpt and len(found.excerpt) < 500
+
+
+def test_a_pattern_never_matches_without_its_fixed_text():
+    generator, matched = random.Random(0), 0
+    parts = ["a", "b", "ab", "a?", "b*", "a+", "b{0,2}", r"\.", r"\d", "[a|(]", "(a|b)", "(?:ab)?", "|", ".", r"\x61"]
+    for _ in range(2000):
+        pattern, text = "".join(generator.choices(parts, k=4)), "".join(generator.choices("ab.1", k=6))
+        if re.search(pattern, text):
+            matched += 1
+            assert any(fixed in text.encode() for fixed in logs.fixed_texts(pattern)), (pattern, text)
+    assert matched > 500 and logs.fixed_texts(r"Avg\w* stride, x?|b\.c") == [b" stride, ", b"b.c"]
+
+
+def test_the_five_reports_from_standard_input_where_torch_crashes(tmp_path):
+    log = "\r\n".join(ERRORS.values()).encode("gbk")
+    status, text, _ = fxfix_command(
+        "explain", stdin=log, packages=CRASHING_TORCH, folder=tmp_path, PYTHONIOENCODING="ascii"
+    )
+    assert status == 1 and all(f"{name} (line" in text for name in ERRORS)
+    assert "GetCoreNumAiv() const" in text and "without its catalogue" in text
+
+
+def test_exit_codes(tmp_path, capsys):
+    assert main(["explain", str(write(tmp_path / "fine.log", HEALTHY))]) == 0
+    assert "No known error" in capsys.readouterr().out
+    assert main(["explain", "--json", str(write(tmp_path / "bad.log", LOG))]) == 1
+    assert json.loads(capsys.readouterr().out)["explanations"][0]["first_line"] == 3
+    write(tmp_path / "cut.gz", gzip.compress(LOG.encode())[:-20])
+    write(tmp_path / "logs.zip", b"PK\x03\x04")
+    for name, words in {"gone": "No such file", ".": "folder", "cut.gz": "damaged", "logs.zip": "Unpack"}.items():
+        assert main(["explain", str(tmp_path / name)]) == 2 and words in capsys.readouterr().err
