@@ -5,10 +5,8 @@ from collections.abc import Hashable, Iterator
 
 import torch
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
-from torch.fx import GraphModule
 
 from fxfix.errors import Error, first_line
-from fxfix.graph import nodes
 
 # After these the device, or the process group, cannot be used again. The numbers are ACL's codes.
 _BEYOND_REPAIR = re.compile(
@@ -55,12 +53,6 @@ def text_of(error: BaseException) -> str:
 def must_pass_through(error: BaseException) -> bool:
     is_never_retried = any(isinstance(link, _NEVER_RETRIED) for link in _chain(error))
     return is_never_retried or bool(_BEYOND_REPAIR.search(text_of(error)))
-
-
-def is_users_assertion(error: BaseException, gm: GraphModule) -> bool:
-    """Is it the failure of an `assert` or a `torch._check` that was traced into the graph?"""
-    messages = [arg for node in nodes.calls(gm.graph) if nodes.is_assertion(node) for arg in node.args]
-    return any(isinstance(message, str) and message and str(error).startswith(message) for message in messages)
 
 
 def is_net_output(error: BaseException) -> bool:

@@ -21,7 +21,7 @@ from fxfix.passes.constants import prepare_constants_for_ge
 from fxfix.passes.decompose import is_composite
 from fxfix.passes.ladder import event_for
 from fxfix.passes.protocol import Compiler
-from fxfix.passes.rewriter import Assembly
+from fxfix.passes.rewriter import Rewriter
 from fxfix.pipeline import Pipeline
 from fxfix.report import Recorder, Report
 from fxfix.target import Target
@@ -41,14 +41,14 @@ class _Hook:
 
     def cure(self, gm: GraphModule, compiler: Compiler) -> bool:
         target = self.options.target or Target.detect()
-        assembly = Assembly(gm, compiler, target, self.options)
-        assembly.cure()
+        rewriter = Rewriter(gm, compiler, target, self.options)
+        rewriter.cure()
         if compiler.refuses_operators:
-            assembly.ask_compiler()
-        if stuck := [event for event in assembly.events if event.kind in (report.OUTSIDE, report.CPU)]:
+            rewriter.ask_compiler()
+        if stuck := [event for event in rewriter.events if event.kind in (report.OUTSIDE, report.CPU)]:
             raise StrictError(f"These nodes must leave the graph, which needs fxfix.backend().\n{Report(stuck)}")
-        Pipeline(self.options, target, self._recorder).publish(assembly.events)
-        return bool(assembly.events)
+        Pipeline(self.options, target, self._recorder).publish(rewriter.events)
+        return bool(rewriter.events)
 
     def drop_assertions(self, gm: GraphModule) -> None:
         for node in filter(nodes.is_assertion, nodes.calls(gm.graph)):

@@ -22,7 +22,7 @@ from fxfix.patterns.fault import GE, operator_name
 from fxfix.report import Event, Recorder, Report
 from fxfix.runtime.findings import Findings
 from fxfix.runtime.supervisor import Supervisor
-from fxfix.runtime.traced_graph import Blueprint
+from fxfix.runtime.traced_graph import TracedGraph
 from fxfix.target import Target
 
 Survey = Callable[[GraphModule, Compiler], None]  # is shown each graph before anything is done to it
@@ -47,21 +47,21 @@ class Pipeline:
         mark_saved_outputs(gm.graph.find_nodes(op="output")[0])
         if self._survey:
             self._survey(gm, compiler)
-        blueprint = Blueprint(
+        traced = TracedGraph(
             gm, example_inputs, compiler, self.target, self.options, functools.partial(self._record, name)
         )
         outside = self._known_to_be_broken(gm)
-        assembly = blueprint.assemble(outside, gm)
-        supervisor = Supervisor(blueprint, assembly, outside, self._findings, name)
+        rewriter = traced.rewritten(outside, gm)
+        supervisor = Supervisor(traced, rewriter, outside, self._findings, name)
         try:
-            supervisor.runner = blueprint.compile(assembly)
+            supervisor.runner = traced.compile(rewriter)
         except Exception as error:
             if must_pass_through(error) or not compiler.builds_graphs:
                 raise
-            self.publish(assembly.events, name)
+            self.publish(rewriter.events, name)
             supervisor.recover_from(error)
             return supervisor
-        self.publish(assembly.events, name)
+        self.publish(rewriter.events, name)
         if self.options.verify and not compiler.builds_graphs:
             self.recorder.note("verify=True has nothing to compare: the graphs run eagerly.")
         is_watched = compiler.builds_graphs and (compiler.fails_late or self.options.verify)

@@ -11,7 +11,7 @@ from fxfix.errors import ModelError
 from fxfix.graph import nodes
 from fxfix.options import Options
 from fxfix.passes.foreign import expand_composites, with_one_fake_mode
-from fxfix.passes.rewriter import Assembly
+from fxfix.passes.rewriter import Rewriter
 from fxfix.pipeline import Pipeline
 from fxfix.report import Recorder, Report
 from fxfix.target import Target
@@ -34,17 +34,17 @@ def rewrite(
     compiler = advisor_for(parsed, recorder)
     fake_kernels.install()
 
-    def assembled(graph: GraphModule) -> Assembly:
-        assembly = Assembly(graph, compiler, target, parsed)
-        assembly.cure()
+    def rewritten(graph: GraphModule) -> Rewriter:
+        rewriter = Rewriter(graph, compiler, target, parsed)
+        rewriter.cure()
         if compiler.refuses_operators:
-            assembly.ask_compiler()
-        return assembly
+            rewriter.ask_compiler()
+        return rewriter
 
     copy = with_one_fake_mode(module)
-    expand_composites(copy, lambda parts: bool(assembled(nodes.copy_graph(parts)).events))
-    assembly = assembled(copy)
-    Pipeline(parsed, target, recorder).publish(assembly.events)
+    expand_composites(copy, lambda parts: bool(rewritten(nodes.copy_graph(parts)).events))
+    rewriter = rewritten(copy)
+    Pipeline(parsed, target, recorder).publish(rewriter.events)
     if any(nodes.place_of(node) is nodes.Place.OUTSIDE for node in nodes.calls(copy.graph)):
         recorder.note("rewrite does not cut the graph: the nodes marked as outside are still in it.")
-    return assembly.finish_whole(), recorder.report
+    return rewriter.finish_whole(), recorder.report

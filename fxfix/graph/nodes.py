@@ -167,6 +167,12 @@ def is_assertion(node: Node) -> bool:
     return operator_name(real_operator(node)).startswith(_ASSERTIONS)
 
 
+def is_users_assertion(error: BaseException, gm: GraphModule) -> bool:
+    """Is it the failure of an `assert` or a `torch._check` that was traced into the graph?"""
+    messages = [arg for node in calls(gm.graph) if is_assertion(node) for arg in node.args]
+    return any(isinstance(message, str) and message and str(error).startswith(message) for message in messages)
+
+
 def is_size_arithmetic(node: Node) -> bool:
     """Does the node compute a number from sizes and other numbers, without reading a tensor's data?"""
     if node.op != "call_function" or not isinstance(value_of(node), (*SYMBOLIC, int, float)):

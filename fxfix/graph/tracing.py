@@ -20,7 +20,7 @@ from fxfix.graph import layout
 from fxfix.graph.nodes import ORIGIN, attribute_of, calls, value_of, viewed_node, written_nodes
 from fxfix.patterns.arguments import describe
 from fxfix.patterns.fault import Decline
-from fxfix.patterns.faults.rank import MOST_AXES
+from fxfix.patterns.faults.rank import MAX_AXES
 
 aten = torch.ops.aten
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "fwd_nn_module_stack", "seq_nr", "custom", ORIGIN)
@@ -99,7 +99,7 @@ def _conformed(result: Any, expected: Any, inputs: list[Tensor], is_view: bool, 
     if keep_alias:
         raise Decline("the result must stay a view of the same memory")
     # Restoring the layout takes a permute, which no kernel does beyond so many axes.
-    order = layout.storage_order(expected) if expected.dim() <= MOST_AXES else list(range(expected.dim()))
+    order = layout.storage_order(expected) if expected.dim() <= MAX_AXES else list(range(expected.dim()))
     if not layout.is_dense_in(result, order) or (is_alias and not is_view):
         if order == sorted(order):
             result = result.clone(memory_format=torch.contiguous_format)

@@ -15,7 +15,7 @@ from fxfix.patterns.fault import Decline, operator_name
 from fxfix.patterns.lowerings import check_memory
 from fxfix.patterns.lowerings.prims import prims_to_aten
 
-_MOST_NODES = 1000
+_MAX_NODES = 1000
 
 
 def is_composite(op: Any) -> bool:
@@ -53,7 +53,7 @@ def decompose(node: Node, keep_alias: bool) -> GraphModule:
 
 def _check_worthwhile(gm: GraphModule, node: Node) -> None:
     parts = calls(gm.graph)
-    if len(parts) > _MOST_NODES:
+    if len(parts) > _MAX_NODES:
         raise Decline(f"it unrolls into {len(parts)} nodes")
     around = sum(_elements(n) for n in (node, *node.all_input_nodes))
     for part in parts:

@@ -24,7 +24,7 @@ from fxfix.patterns.selection import Selection
 from fxfix.report import Event
 from fxfix.target import Target
 
-MOST_STEPS = 12  # replacements within replacements
+MAX_STEPS = 12  # replacements within replacements
 REQUESTED = "it is listed in fallback="
 _EAGER = frozenset({ACLNN})
 _SETTLED = "fxfix_settled"
@@ -136,7 +136,7 @@ class Ladder:
         if left_alone:
             return _Outcome(Place.HOST)
         key = _key(node, call)
-        if key in lineage.calls or len(lineage.calls) >= MOST_STEPS:
+        if key in lineage.calls or len(lineage.calls) >= MAX_STEPS:
             return _Outcome(Place.CPU if lineage.outside else Place.OUTSIDE, reason="its replacements go in a circle")
         context = (key, lineage.faults, lineage.outside, bool(lineage.calls))
         if context not in self._decisions:
@@ -169,11 +169,11 @@ class Ladder:
     def _replace(self, node: Node, call: Call, lineage: _Lineage, faults: list[Fault], refusal: str | None) -> _Outcome:
         """Rungs 2 and 3, and the way down from there."""
         reason, blamed = (faults[0].reason, faults[0].name) if faults else (str(refusal), None)
-        spare = self._refusal_faults(call) if self._compiler.refuses_operators and not lineage.outside else []
+        on_refusal = self._refusal_faults(call) if self._compiler.refuses_operators and not lineage.outside else []
         keep_alias, declined = must_stay_a_view(node), []
         below = dataclasses.replace(lineage, calls=(*lineage.calls, _key(node, call)))
         place = Place.OUTSIDE if lineage.outside else Place.GRAPH
-        for fault in dict.fromkeys([*faults, *spare]):
+        for fault in dict.fromkeys([*faults, *on_refusal]):
             for cure in self._selection.cures(fault, call.op):
                 try:
                     gm = self._trace_cure(fault, cure, node, call, keep_alias)

@@ -24,7 +24,7 @@ from fxfix.target import Target
 
 
 @dataclasses.dataclass
-class Assembly:
+class Rewriter:
     """Edits `gm` in place, and gathers an event for each change."""
 
     gm: GraphModule
@@ -40,7 +40,7 @@ class Assembly:
         """Apply the faults, on the hope that the compiler takes every other node."""
         for branch in self.gm.children():  # of torch.cond and its kind, which may run in the graph or outside
             if isinstance(branch, GraphModule):
-                inner = Assembly(branch, Compiler(self.compiler.routes | {ACLNN}), self.target, self.options)
+                inner = Rewriter(branch, Compiler(self.compiler.routes | {ACLNN}), self.target, self.options)
                 inner.cure()
                 inner.finish_whole()
                 self.events += inner.events
@@ -74,7 +74,7 @@ class Assembly:
         if not self.is_whole or any(node.meta.get("unbacked_bindings") for node in self.gm.graph.nodes):
             self.ask_compiler()
             return self._build(example_inputs)
-        try:  # converting the whole graph is the cheapest trial there is: if it passes, it was also the compile
+        try:  # converting the whole graph is the cheapest question there is: if it passes, it was also the compile
             return self._build(example_inputs)
         except Exception as error:
             if must_pass_through(error):

@@ -9,7 +9,7 @@ from fxfix.graph import layout, nodes
 from fxfix.graph.nodes import Place
 from fxfix.patterns.arguments import signature
 from fxfix.patterns.faults.float64 import NARROWER
-from fxfix.patterns.faults.rank import MOST_AXES, RESHAPES
+from fxfix.patterns.faults.rank import MAX_AXES, RESHAPES
 
 aten = torch.ops.aten
 
@@ -34,7 +34,7 @@ def fold_round_trips(graph: Graph) -> None:
 
 
 def _has_many_axes(node: Node) -> bool:
-    return bool(nodes.value_of(node).dim() > MOST_AXES)
+    return bool(nodes.value_of(node).dim() > MAX_AXES)
 
 
 def _undoes_its_source(node: Node) -> bool:

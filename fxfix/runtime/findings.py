@@ -28,7 +28,7 @@ class Findings:
         self._fallback.update(dict.fromkeys(operator_name(nodes.real_operator(f.node)) for f in found))
         line = f" Skip the search next time with fallback={json.dumps(list(self._fallback))}" if found else ""
         events = [event_for(f.node, report.OUTSIDE, f.reason, f"runs eagerly, outside the graph.{line}") for f in found]
-        if recovered.assembly is None:
+        if recovered.rewriter is None:
             reason = f"the search ended after {recovered.search.compiles} compiles, with: {first_line(original)}"
             action = f"the whole graph runs eagerly. The budget is max_trials={self._options.max_trials}."
             events = [dataclasses.replace(event, kind=report.NOTED) for event in events]

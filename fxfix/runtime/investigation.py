@@ -6,20 +6,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from fxfix import failures
+from fxfix.graph import nodes
 from fxfix.passes.protocol import Runner
-from fxfix.passes.rewriter import Assembly
+from fxfix.passes.rewriter import Rewriter
 from fxfix.runtime.search import Group, OutOfTrials, Search
-from fxfix.runtime.traced_graph import Blueprint
+from fxfix.runtime.traced_graph import TracedGraph
 
 ADVICE = "Set verify=True to search for the node behind this error. Each trial of that search compiles the whole graph."
 
 
 @dataclass(frozen=True)
 class Recovered:
-    """`assembly` is None where the search gave up, and the whole graph runs eagerly."""
+    """`rewriter` is None where the search gave up, and the whole graph runs eagerly."""
 
     search: Search
-    assembly: Assembly | None
+    rewriter: Rewriter | None
     runner: Runner
     results: Any
 
@@ -29,32 +30,32 @@ class Investigation:
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        traced: TracedGraph,
         outside: Mapping[str, str],
         name: str,
         rehearse: Callable[[Runner], Any] = lambda runner: None,
         perform: Callable[[Runner], Any] = lambda runner: None,
     ) -> None:
-        self._blueprint, self._rehearse = blueprint, rehearse
-        self._perform = rehearse if blueprint.options.strict else perform  # a strict call ends in an error
-        self._search = Search(blueprint, outside, rehearse, name)
+        self._traced, self._rehearse = traced, rehearse
+        self._perform = rehearse if traced.options.strict else perform  # a strict call ends in an error
+        self._search = Search(traced, outside, rehearse, name)
         self._eager: Runner | None = None
 
-    def resolve(self, original: Exception, assembly: Assembly, earlier: Exception | None = None) -> Recovered:
+    def resolve(self, original: Exception, rewriter: Rewriter, earlier: Exception | None = None) -> Recovered:
         """`earlier` is a compile-time failure that was worked around, in a graph that has not run since."""
         if earlier:
             self._working_eager(earlier)
         search, error, doubtful = self._search, original, list[Group]()
         with contextlib.suppress(OutOfTrials):
-            while guilty := self._find(original, error, assembly):
-                search.convict(guilty, error)
+            while guilty := self._find(original, error, rewriter):
+                search.keep_outside(guilty, error)
                 is_doubtful, search.met_other_failure = search.met_other_failure, False
                 try:
                     if doubtful:
                         self._try_back_inside(doubtful)
-                    assembly = search.assemble()
-                    runner = search.compile(assembly)
-                    return Recovered(search, assembly, runner, self._perform(runner))
+                    rewriter = search.rewritten()
+                    runner = search.compile(rewriter)
+                    return Recovered(search, rewriter, runner, self._perform(runner))
                 except Exception as again:
                     if isinstance(again, OutOfTrials) or self._is_final(again):
                         raise
@@ -65,12 +66,12 @@ class Investigation:
         runner = self._working_eager(original)
         return Recovered(search, None, runner, self._perform(runner))
 
-    def _find(self, original: Exception, error: Exception, assembly: Assembly) -> Group:
-        if guilty := self._search.follow_lead(error, assembly):
+    def _find(self, original: Exception, error: Exception, rewriter: Rewriter) -> Group:
+        if guilty := self._search.follow_lead(error, rewriter):
             return guilty
-        if self._blueprint.options.verify:
+        if self._traced.options.verify:
             self._working_eager(original)
-            return self._search.try_everyone(error, assembly)
+            return self._search.try_everyone(error, rewriter)
         if failures.fingerprint(error) == failures.fingerprint(original):
             error = original
         elif error is not original:
@@ -79,12 +80,12 @@ class Investigation:
         raise error
 
     def _try_back_inside(self, doubtful: list[Group]) -> None:
-        self._rehearse(self._search.compile(self._search.assemble()))  # of use only once no failure is left
+        self._rehearse(self._search.compile(self._search.rewritten()))  # of use only once no failure is left
         for group in list(doubtful):
             kept = self._search.findings
-            self._search.acquit(group)
+            self._search.let_back_in(group)
             try:
-                self._rehearse(self._search.compile(self._search.assemble()))
+                self._rehearse(self._search.compile(self._search.rewritten()))
             except Exception as error:
                 self._search.findings = kept
                 if isinstance(error, OutOfTrials) or failures.must_pass_through(error):
@@ -95,8 +96,8 @@ class Investigation:
     def _working_eager(self, original: Exception) -> Runner:
         """If eager fails too, the compiler is not to blame."""
         if self._eager is None:
-            with self._blueprint.resumed():
-                eager = self._blueprint.eager_runner(self._blueprint.eager_graph())
+            with self._traced.resumed():
+                eager = self._traced.eager_runner(self._traced.eager_graph())
             try:
                 self._rehearse(eager)
             except Exception as error:
@@ -108,4 +109,4 @@ class Investigation:
         return self._eager
 
     def _is_final(self, error: Exception) -> bool:
-        return failures.must_pass_through(error) or failures.is_users_assertion(error, self._blueprint.gm)
+        return failures.must_pass_through(error) or nodes.is_users_assertion(error, self._traced.gm)

@@ -12,10 +12,10 @@ from fxfix.errors import first_line
 from fxfix.failures import Divergence, fingerprint, is_net_output, must_pass_through
 from fxfix.graph import nodes
 from fxfix.passes.protocol import Runner
-from fxfix.passes.rewriter import Assembly
+from fxfix.passes.rewriter import Rewriter
 from fxfix.patterns.arguments import signature
 from fxfix.runtime import suspects
-from fxfix.runtime.traced_graph import Blueprint
+from fxfix.runtime.traced_graph import TracedGraph
 
 Group = Sequence[Node]  # nodes that leave the graph together
 _ENOUGH_ALIKE = 3  # if the first few nodes of a kind are all guilty, the rest are not tried
@@ -50,9 +50,9 @@ class Search:
     """One search, with one budget. `rehearse` runs a trial's graph without leaving a trace, and raises its failure."""
 
     def __init__(
-        self, blueprint: Blueprint, outside: Mapping[str, str], rehearse: Callable[[Runner], Any], name: str
+        self, traced: TracedGraph, outside: Mapping[str, str], rehearse: Callable[[Runner], Any], name: str
     ) -> None:
-        self._blueprint, self._before, self._rehearse, self._name = blueprint, outside, rehearse, name
+        self._traced, self._before, self._rehearse, self._name = traced, outside, rehearse, name
         self.findings: list[Finding] = []
         self.compiles = 0
         self.met_other_failure = False
@@ -61,46 +61,46 @@ class Search:
     def outside(self) -> dict[str, str]:
         return {**self._before, **{finding.node.name: finding.reason for finding in self.findings}}
 
-    def assemble(self, also: Iterable[Node] = ()) -> Assembly:
-        with self._blueprint.resumed():
-            return self._blueprint.assemble(self.outside | {node.name: "it is on trial" for node in also})
+    def rewritten(self, also: Iterable[Node] = ()) -> Rewriter:
+        with self._traced.resumed():
+            return self._traced.rewritten(self.outside | {node.name: "it is on trial" for node in also})
 
-    def compile(self, assembly: Assembly) -> Runner:
-        if self.compiles >= self._blueprint.options.max_trials:
+    def compile(self, rewriter: Rewriter) -> Runner:
+        if self.compiles >= self._traced.options.max_trials:
             raise OutOfTrials
         self.compiles += 1
-        with self._blueprint.resumed():
-            return self._blueprint.compile(assembly)
+        with self._traced.resumed():
+            return self._traced.compile(rewriter)
 
-    def follow_lead(self, error: Exception, assembly: Assembly) -> Group:
+    def follow_lead(self, error: Exception, rewriter: Rewriter) -> Group:
         """The guilty among the nodes that the error points to. Empty if it points to none, or to the innocent."""
         if isinstance(error, Divergence):
             return []
         if is_net_output(error):
             # GE checks only a graph's outputs, so the operator's other nodes may be as wrong and go unseen.
-            operators = map(nodes.real_operator, suspects.behind_net_output(error, self._blueprint, assembly))
-            alike = _grouped(suspects.everyone(self._blueprint, assembly), nodes.real_operator)
+            operators = map(nodes.real_operator, suspects.behind_net_output(error, self._traced, rewriter))
+            alike = _grouped(suspects.everyone(self._traced, rewriter), nodes.real_operator)
             groups = [alike[op] for op in dict.fromkeys(operators)]
         else:
-            named = suspects.named_by(error, self._blueprint, assembly)
-            groups = list(_grouped(named, id if self._blueprint.options.verify else _kind).values())
+            named = suspects.named_by(error, self._traced, rewriter)
+            groups = list(_grouped(named, id if self._traced.options.verify else _kind).values())
         if not groups or (len(groups) > 1 and self._persists(error, groups, len(groups))):
             return []
         return self._bisect(error, groups)
 
-    def try_everyone(self, error: Exception, assembly: Assembly) -> Group:
-        groups = [[node] for node in suspects.everyone(self._blueprint, assembly)]
+    def try_everyone(self, error: Exception, rewriter: Rewriter) -> Group:
+        groups = [[node] for node in suspects.everyone(self._traced, rewriter)]
         return self._bisect(error, groups) if groups else []
 
-    def convict(self, guilty: Group, error: Exception) -> None:
+    def keep_outside(self, guilty: Group, error: Exception) -> None:
         self.findings += [Finding(node, error) for node in guilty]
         found = {finding.node for finding in self.findings}
         for kind in (nodes.real_operator, _kind):
-            alike = _grouped(self._blueprint.movable, kind)[kind(guilty[0])]
+            alike = _grouped(self._traced.movable, kind)[kind(guilty[0])]
             if len(alike) > _ENOUGH_ALIKE and found.issuperset(alike[:_ENOUGH_ALIKE]):
                 self.findings += [Finding(node, error) for node in alike if node.name not in self.outside]
 
-    def acquit(self, group: Group) -> None:
+    def let_back_in(self, group: Group) -> None:
         self.findings = [finding for finding in self.findings if finding.node not in group]
 
     def _bisect(self, error: Exception, groups: Sequence[Group]) -> Group:
@@ -116,13 +116,13 @@ class Search:
 
     def _persists(self, error: Exception, outside: Sequence[Group], left: int) -> bool:
         """One trial. Its graph is thrown away: it may have the addresses of copied inputs compiled into it."""
-        budget = self._blueprint.options.max_trials
+        budget = self._traced.options.max_trials
         if self.compiles < budget:
             progress = f"{self._name}: trial {self.compiles + 1} of at most {budget}, {left} suspects left"
             report.logger.info("%s", progress)
             print(f"fxfix: {progress}", file=sys.stderr, flush=True)
         try:
-            self._rehearse(self.compile(self.assemble(node for group in outside for node in group)))
+            self._rehearse(self.compile(self.rewritten(node for group in outside for node in group)))
         except Exception as failure:
             if isinstance(failure, OutOfTrials) or must_pass_through(failure):
                 raise

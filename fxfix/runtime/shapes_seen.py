@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from fxfix.graph.nodes import value_of
 from fxfix.graph.symbols import symbols_in
 
-_MOST_REMEMBERED = 4096
+_MAX_REMEMBERED = 4096
 
 
 class ShapesSeen:
@@ -23,7 +23,7 @@ class ShapesSeen:
         return self._key(args) in self._seen
 
     def add(self, args: Sequence[Any]) -> None:
-        if len(self._seen) >= _MOST_REMEMBERED:
+        if len(self._seen) >= _MAX_REMEMBERED:
             self._seen = set()
         self._seen.add(self._key(args))
 

@@ -9,7 +9,7 @@ from fxfix.errors import first_line
 from fxfix.graph import nodes
 from fxfix.passes.ladder import event_for
 from fxfix.passes.protocol import Runner
-from fxfix.passes.rewriter import Assembly
+from fxfix.passes.rewriter import Rewriter
 from fxfix.patterns.fault import operator_name
 from fxfix.report import Event
 from fxfix.runtime.findings import Findings
@@ -18,28 +18,28 @@ from fxfix.runtime.late_guards import LateGuards
 from fxfix.runtime.oracle import Oracle, random_sources
 from fxfix.runtime.shapes_seen import ShapesSeen
 from fxfix.runtime.state import State, unrepeatable
-from fxfix.runtime.traced_graph import Blueprint
+from fxfix.runtime.traced_graph import TracedGraph
 
 
 class Supervisor:
-    """Stands for one graph. `runner` and `assembly` change when a search moves nodes out of it."""
+    """Stands for one graph. `runner` and `rewriter` change when a search moves nodes out of it."""
 
     runner: Runner
 
     def __init__(
-        self, blueprint: Blueprint, assembly: Assembly, outside: Mapping[str, str], findings: Findings, name: str
+        self, traced: TracedGraph, rewriter: Rewriter, outside: Mapping[str, str], findings: Findings, name: str
     ) -> None:
-        self._blueprint, self._assembly, self._outside = blueprint, assembly, outside
+        self._traced, self._rewriter, self._outside = traced, rewriter, outside
         self._findings, self._name = findings, name
-        self._verifies = blueprint.options.verify
-        self._shapes, self._settled = ShapesSeen(blueprint.gm), False
+        self._verifies = traced.options.verify
+        self._shapes, self._settled = ShapesSeen(traced.gm), False
         self._original: Exception | None = None  # the compile-time failure that was worked around
         self._lock = threading.RLock()
         self._said: set[str] = set()
 
     def recover_from(self, error: Exception) -> None:
         """The graph did not compile."""
-        self._adopt(Investigation(self._blueprint, self._outside, self._name).resolve(error, self._assembly), error)
+        self._adopt(Investigation(self._traced, self._outside, self._name).resolve(error, self._rewriter), error)
         self._original = error
 
     def __call__(self, *args: Any) -> Any:
@@ -54,7 +54,7 @@ class Supervisor:
         return results
 
     def _careful_call(self, args: Sequence[Any]) -> Any:
-        gm = self._blueprint.gm
+        gm = self._traced.gm
         if blocker := unrepeatable(gm):
             return self._only_call(args, f"it holds {operator_name(nodes.real_operator(blocker))}, which must run once")
         try:
@@ -92,9 +92,9 @@ class Supervisor:
         return self._recover(failure, rehearse, perform)
 
     def _recover(self, error: Exception, rehearse: Callable[[Runner], None], perform: Callable[[Runner], Any]) -> Any:
-        guards = LateGuards(self._blueprint.gm)
-        investigation = Investigation(self._blueprint, self._outside, self._name, rehearse, perform)
-        recovered = investigation.resolve(error, self._assembly, self._original)
+        guards = LateGuards(self._traced.gm)
+        investigation = Investigation(self._traced, self._outside, self._name, rehearse, perform)
+        recovered = investigation.resolve(error, self._rewriter, self._original)
         self._adopt(recovered, error)
         if holds := guards.test():
             self.runner = self._guarded(self.runner, holds)
@@ -102,14 +102,14 @@ class Supervisor:
 
     def _adopt(self, recovered: Recovered, error: Exception) -> None:
         for event in self._findings.events(recovered, error):
-            self._blueprint.record(event)
+            self._traced.record(event)
         self.runner, self._outside = recovered.runner, recovered.search.outside
-        self._assembly = recovered.assembly or self._assembly
-        self._verifies = self._verifies and recovered.assembly is not None
+        self._rewriter = recovered.rewriter or self._rewriter
+        self._verifies = self._verifies and recovered.rewriter is not None
 
     def _guarded(self, runner: Runner, holds: Callable[[Sequence[Any]], bool]) -> Runner:
-        with self._blueprint.resumed():
-            eager = self._blueprint.eager_runner(self._blueprint.eager_graph())
+        with self._traced.resumed():
+            eager = self._traced.eager_runner(self._traced.eager_graph())
 
         def run(*args: Any) -> Any:
             if holds(args):
@@ -132,14 +132,14 @@ class Supervisor:
             raise
 
     def _oracle(self, state: State) -> Oracle | None:
-        blueprint = self._blueprint
-        for node in random_sources(blueprint.gm):
+        traced = self._traced
+        for node in random_sources(traced.gm):
             action = "the results that depend on it are not compared with eager."
             self._say(event_for(node, report.UNVERIFIED, "a compiled graph draws other random numbers", action))
-        with blueprint.resumed():
-            eager = blueprint.eager_graph()
+        with traced.resumed():
+            eager = traced.eager_graph()
         try:
-            return Oracle(blueprint.gm, eager, blueprint.eager_runner(eager), state)
+            return Oracle(traced.gm, eager, traced.eager_runner(eager), state)
         except Exception as error:
             if failures.must_pass_through(error):
                 raise
@@ -148,10 +148,10 @@ class Supervisor:
             return None
 
     def _passes_through(self, error: Exception) -> bool:
-        is_assertion = isinstance(error, AssertionError) or failures.is_users_assertion(error, self._blueprint.gm)
+        is_assertion = isinstance(error, AssertionError) or nodes.is_users_assertion(error, self._traced.gm)
         return is_assertion or failures.must_pass_through(error)
 
     def _say(self, event: Event) -> None:
         if str(event) not in self._said:
             self._said.add(str(event))
-            self._blueprint.record(event)
+            self._traced.record(event)

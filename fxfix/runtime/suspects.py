@@ -9,27 +9,27 @@ from torch.fx import Node
 from fxfix.failures import blamed_names, text_of
 from fxfix.graph import nodes
 from fxfix.graph.nodes import ORIGIN, Place
-from fxfix.passes.rewriter import Assembly
+from fxfix.passes.rewriter import Rewriter
 from fxfix.passes.schedule import is_free
 from fxfix.patterns.fault import names_matching
-from fxfix.runtime.traced_graph import Blueprint
+from fxfix.runtime.traced_graph import TracedGraph
 
 _IN_EVERY_GE_GRAPH = {"Data", "RefData", "Const", "NetOutput"}
 
 
-def _compiled(assembly: Assembly) -> list[Node]:
-    return [node for node in nodes.calls(assembly.gm.graph) if nodes.place_of(node) is Place.GRAPH]
+def _compiled(rewriter: Rewriter) -> list[Node]:
+    return [node for node in nodes.calls(rewriter.gm.graph) if nodes.place_of(node) is Place.GRAPH]
 
 
-def _origins(blueprint: Blueprint, parts: Iterable[Node]) -> list[Node]:
+def _origins(traced: TracedGraph, parts: Iterable[Node]) -> list[Node]:
     """The model's own nodes behind these, which may be parts of a cure."""
     names = {part.meta.get(ORIGIN) for part in parts}
-    return [node for node in blueprint.movable if node.name in names]
+    return [node for node in traced.movable if node.name in names]
 
 
-def everyone(blueprint: Blueprint, assembly: Assembly) -> list[Node]:
+def everyone(traced: TracedGraph, rewriter: Rewriter) -> list[Node]:
     """Every compiled node. A view reaches the compiler only with a reader, so it comes after its first."""
-    compiled = _origins(blueprint, _compiled(assembly))
+    compiled = _origins(traced, _compiled(rewriter))
     unplaced, order = set(filter(is_free, compiled)), []
     for node in compiled:
         pending = [] if is_free(node) else [node]
@@ -41,13 +41,13 @@ def everyone(blueprint: Blueprint, assembly: Assembly) -> list[Node]:
     return order + [node for node in compiled if node in unplaced]
 
 
-def named_by(error: BaseException, blueprint: Blueprint, assembly: Assembly) -> list[Node]:
+def named_by(error: BaseException, traced: TracedGraph, rewriter: Rewriter) -> list[Node]:
     """The nodes whose operator the error names: as PyTorch does, or by the GE operator or aclnn call behind it."""
     by_name: defaultdict[str, list[Node]] = defaultdict(list)
-    for node in _compiled(assembly):
+    for node in _compiled(rewriter):
         overload, packet = names_matching(nodes.real_operator(node))
-        with blueprint.resumed():
-            lowered = blueprint.compiler.lowered(node.target, *nodes.values_of(node)) or ()
+        with traced.resumed():
+            lowered = traced.compiler.lowered(node.target, *nodes.values_of(node)) or ()
         aclnn = "aclnn" + packet.rpartition(".")[2].title().replace("_", "")
         for name in {overload, packet, aclnn, *(op.type for op in lowered)} - _IN_EVERY_GE_GRAPH:
             by_name[name].append(node)
@@ -55,14 +55,14 @@ def named_by(error: BaseException, blueprint: Blueprint, assembly: Assembly) -> 
     # GE names a node after its type, as in Sigmoid_3.
     words = {word for found in re.findall(r"\w+(?:\.\w+)*", text) for word in (found, re.sub(r"_\d+$", "", found))}
     names = (blamed_names(error) & by_name.keys()) or (words & by_name.keys())
-    return _origins(blueprint, (node for name in names for node in by_name[name]))
+    return _origins(traced, (node for name in names for node in by_name[name]))
 
 
-def behind_net_output(error: BaseException, blueprint: Blueprint, assembly: Assembly) -> list[Node]:
+def behind_net_output(error: BaseException, traced: TracedGraph, rewriter: Rewriter) -> list[Node]:
     """The custom operators above the output that GE got wrong."""
-    compiled = _compiled(assembly)
+    compiled = _compiled(rewriter)
     custom = [node for node in compiled if nodes.is_custom(nodes.real_operator(node))]
-    outputs = assembly.gm.graph.find_nodes(op="output")[0].all_input_nodes if assembly.is_whole else compiled
+    outputs = rewriter.gm.graph.find_nodes(op="output")[0].all_input_nodes if rewriter.is_whole else compiled
     # The messages on rank and size quote the output's shape. Those on count and dtype could mean any output.
     if quoted := re.search(r"is not equal to FX graph NetOutput: \[([\d, ]*)\]", text_of(error)):
         shape = re.findall(r"\d+", quoted[1])
@@ -70,4 +70,4 @@ def behind_net_output(error: BaseException, blueprint: Blueprint, assembly: Asse
             n for n in outputs if any(list(map(str, t.shape)) == shape for t in nodes.tensors_in(nodes.value_of(n)))
         ]
     above = nodes.reachable(outputs, lambda node: node.all_input_nodes)
-    return _origins(blueprint, [node for node in custom if node in above] or custom)
+    return _origins(traced, [node for node in custom if node in above] or custom)

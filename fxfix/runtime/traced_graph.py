@@ -14,7 +14,7 @@ from fxfix.graph import nodes
 from fxfix.graph.nodes import ORIGIN, Place
 from fxfix.options import Options
 from fxfix.passes.protocol import Compiler, Runner
-from fxfix.passes.rewriter import Assembly
+from fxfix.passes.rewriter import Rewriter
 from fxfix.patterns.fault import GE
 from fxfix.report import Event
 from fxfix.runtime import contracts
@@ -22,7 +22,7 @@ from fxfix.target import Target
 
 
 @dataclasses.dataclass
-class Blueprint:
+class TracedGraph:
     """Nodes are known by their names, which every copy keeps."""
 
     gm: GraphModule
@@ -51,22 +51,22 @@ class Blueprint:
         with compile_lock, tracing(self._contexts[0]), compile_context(self._contexts[1]), get_metrics_context():
             yield
 
-    def assemble(self, outside: Mapping[str, str], gm: GraphModule | None = None) -> Assembly:
+    def rewritten(self, outside: Mapping[str, str], gm: GraphModule | None = None) -> Rewriter:
         """Cure the graph, with the nodes named in `outside` out of it, each for its reason."""
-        assembly = Assembly(gm or nodes.copy_graph(self.gm), self.compiler, self.target, self.options)
-        assembly.move_outside({node: outside[node.name] for node in assembly.gm.graph.nodes if node.name in outside})
-        assembly.cure()
-        return assembly
+        rewriter = Rewriter(gm or nodes.copy_graph(self.gm), self.compiler, self.target, self.options)
+        rewriter.move_outside({node: outside[node.name] for node in rewriter.gm.graph.nodes if node.name in outside})
+        rewriter.cure()
+        return rewriter
 
-    def compile(self, assembly: Assembly) -> Runner:
-        runner = assembly.compile(self.example_inputs)
+    def compile(self, rewriter: Rewriter) -> Runner:
+        runner = rewriter.compile(self.example_inputs)
         inside_ge = (Place.GRAPH,) if self.compiler.routes == {GE} else ()  # where GE's own kernel runs in its stead
-        running = (node for node in nodes.calls(assembly.gm.graph) if nodes.place_of(node) not in inside_ge)
-        return contracts.enforce(runner, assembly.gm, contracts.custom_calls(running), self.record)
+        running = (node for node in nodes.calls(rewriter.gm.graph) if nodes.place_of(node) not in inside_ge)
+        return contracts.enforce(runner, rewriter.gm, contracts.custom_calls(running), self.record)
 
     def eager_graph(self) -> GraphModule:
         """The graph with every node outside, where each still gets the cures of the eager route."""
-        return self.assemble({node.name: "the whole graph runs eagerly" for node in self.movable}).finish_whole()
+        return self.rewritten({node.name: "the whole graph runs eagerly" for node in self.movable}).finish_whole()
 
     def eager_runner(self, gm: GraphModule) -> Runner:
         return contracts.enforce(gm.forward, gm, contracts.custom_calls(nodes.calls(gm.graph)), self.record)

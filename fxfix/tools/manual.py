@@ -8,7 +8,7 @@ from fxfix.tools.explain.signs import Sign
 from fxfix.tools.layout import columns, count, labelled, paragraphs
 
 PAGE_COMMAND = "fxfix faults --markdown > docs/faults.md"
-_MOST_CURES = 5  # a family of missing converters has dozens
+_MAX_CURES = 5  # a family of missing converters has dozens
 _NO_CURE = "None: the node is decomposed, leaves the graph, or goes to the CPU."
 
 _INTRODUCTION = f"""\
@@ -81,7 +81,7 @@ def outside_catalogue(sign: Sign) -> str:
 
 
 def cures_in_brief(entry: Entry) -> str:
-    if len(entry.cures) > _MOST_CURES:
+    if len(entry.cures) > _MAX_CURES:
         return f"{len(entry.cures)} replacements in plain PyTorch, listed by `fxfix faults {entry.name}`."
     return " ".join(f"`{cure.name}`{_opt_in(cure)}: {cure.summary}" for cure in entry.cures) or _NO_CURE
 

@@ -70,7 +70,7 @@ def test_on_a_chip_it_uses_the_detected_target_and_fresh_processes(command, monk
 
     def on_cpu(function, arguments, timeout):
         orders.append(arguments[3:])
-        return example_run.run_trial(*arguments[:4], "cpu", None)
+        return example_run.run_example(*arguments[:4], "cpu", None)
 
     monkeypatch.setattr(verdicts, "has_torch_npu", lambda: True)
     monkeypatch.setattr(verdicts, "inspect_machine", lambda: Machine("2", "2", "Ascend910_9362", "9.0.0"))

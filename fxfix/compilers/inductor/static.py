@@ -21,7 +21,7 @@ from fxfix.failures import must_pass_through
 from fxfix.graph.nodes import copy_graph
 from fxfix.graph.symbols import symbolic_numbers
 from fxfix.passes.protocol import Compiler, Runner
-from fxfix.passes.rewriter import Assembly
+from fxfix.passes.rewriter import Rewriter
 from fxfix.patterns.fault import ACLNN
 from fxfix.report import Event
 from fxfix.target import Target
@@ -44,7 +44,7 @@ class PerSignature:
         self._prepared: dict[Hashable, Runner] = {}
         self._said: set[str] = set()
         # Eager kernels have faults of their own. They are cured now, while a decision on a size can still be guarded.
-        self._eager = Assembly(copy_graph(self._gm), Compiler(frozenset({ACLNN})), target, job.options)
+        self._eager = Rewriter(copy_graph(self._gm), Compiler(frozenset({ACLNN})), target, job.options)
         self._eager.cure()
         self._run_eagerly = self._eager.finish_whole().forward
 

@@ -1,6 +1,6 @@
 """Ask torchair whether it takes one call, by converting it.
 
-Many converters are stubs that raise, and some real ones raise for certain arguments, so only a trial tells.
+Many converters are stubs that raise, and some real ones raise for certain arguments, so only converting tells.
 """
 
 import importlib
@@ -35,8 +35,8 @@ class Verdict:
     lowered: Sequence[GeOp] | None = None
 
 
-class Trials:
-    """Trials for one compile: a symbol means nothing outside it, and the user may register a converter afterwards."""
+class Conversions:
+    """For one compile: a symbol means nothing outside it, and the user may register a converter afterwards."""
 
     def __init__(self, config: Any) -> None:
         # Starting GE locks its global options, so they must be the user's own. Only the converters run here:
@@ -63,7 +63,7 @@ class Trials:
         gm, inputs = _graph_of(
             aten.reshape.default if op is aten.view.default and self._reshapes_views else op, args, kwargs
         )
-        ge_graph = self._ge_graph(self._config, name="fxfix_trial")
+        ge_graph = self._ge_graph(self._config, name="fxfix_one_call")
         context = TracingContext.try_get()
         try:
             with tracing(context if context and context.fake_mode is mode else TracingContext(mode)):

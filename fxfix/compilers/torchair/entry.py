@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 
 from fxfix.compilers.adapter import Job, boxed, unboxed
 from fxfix.compilers.torchair import avg_pool3d
-from fxfix.compilers.torchair.conversion import Trials
+from fxfix.compilers.torchair.conversion import Conversions
 from fxfix.compilers.torchair.gears import Gears
 from fxfix.errors import CompilerUnavailable, OptionError, unknown_name
 from fxfix.options import AVG_POOL3D_CONVERTER, OPTION_NAMES, Options
@@ -47,15 +47,15 @@ class GeCompiler(Compiler):
     builds_graphs = fails_late = True
     refuses_operators = True
 
-    def __init__(self, trials: Trials, inner: Any = None, gears: Gears | None = None) -> None:
+    def __init__(self, conversions: Conversions, inner: Any = None, gears: Gears | None = None) -> None:
         super().__init__(frozenset({GE}))
-        self._trials, self._inner, self._gears = trials, inner, gears
+        self._conversions, self._inner, self._gears = conversions, inner, gears
 
     def refusal(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-        return self._trials.verdict(op, args, kwargs).refusal
+        return self._conversions.verdict(op, args, kwargs).refusal
 
     def lowered(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[GeOp] | None:
-        return self._trials.verdict(op, args, kwargs).lowered
+        return self._conversions.verdict(op, args, kwargs).lowered
 
     def compile(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Runner:
         if self._gears:
@@ -68,12 +68,12 @@ class _Interposed:
 
     def __init__(self, inner: Any, config: Any, job: Job) -> None:
         self._inner, self._job = inner, job
-        self._trials = Trials(copy_config(config)) if config.mode.value == _GE_MODE else None
+        self._conversions = Conversions(copy_config(config)) if config.mode.value == _GE_MODE else None
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Runner:
         compiler: Compiler = CaptureCompiler(self._inner)
-        if self._trials:
-            compiler = GeCompiler(self._trials, self._inner, Gears(example_inputs, self._job.recorder))
+        if self._conversions:
+            compiler = GeCompiler(self._conversions, self._inner, Gears(example_inputs, self._job.recorder))
         runner = self._job.handler()(gm, example_inputs, compiler)
         # torchair's joint mode calls the result itself, unboxed.
         joint = getattr(self._inner.config.experimental_config, "aot_config_enable_joint_graph", False)
@@ -119,7 +119,9 @@ def config_for(name: str, options: Options) -> Any:
 
 def advisor(config: Any) -> Compiler:
     """A compiler that only answers questions."""
-    return GeCompiler(Trials(copy_config(config))) if config.mode.value == _GE_MODE else Compiler(frozenset({ACLNN}))
+    return (
+        GeCompiler(Conversions(copy_config(config))) if config.mode.value == _GE_MODE else Compiler(frozenset({ACLNN}))
+    )
 
 
 def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], job: Job) -> Runner:

@@ -17,8 +17,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fxfix.patterns.algorithms.resampling import FEW, add_taps, placed, read_taps, total
 from fxfix.patterns.toolkit import along, aten, pad_axis, widened
 
-MOST_STRIDE, MOST = 63, 255  # the strictest bounds of any chip; MOST is for the kernel, dilation and padding
-MOST_LENGTH = 4096
+MAX_STRIDE, MAX_EXTENT = 63, 255  # the strictest bounds of any chip; MAX_EXTENT is for the kernel, dilation and padding
+MAX_LENGTH = 4096
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Axis:
 
     @property
     def is_modest(self) -> bool:
-        return self.stride <= MOST_STRIDE and self.kernel <= MOST and self.dilation <= MOST
+        return self.stride <= MAX_STRIDE and self.kernel <= MAX_EXTENT and self.dilation <= MAX_EXTENT
 
 
 class Part:
@@ -111,7 +111,7 @@ class Tiles(Part):
 
     def __init__(self, axis: Axis) -> None:
         super().__init__(axis, 0, axis.kernel)
-        self.windows = MOST_LENGTH // 2 // axis.stride  # in each tile
+        self.windows = MAX_LENGTH // 2 // axis.stride  # in each tile
         self.count, self.step = (axis.short + self.windows - 1) // self.windows, self.windows * axis.stride
         self.slack = 2 * self.step
 
@@ -144,9 +144,9 @@ def modest_parts(axis: Axis, most_reach: int | None) -> list[Part]:
         return [Part(axis, 0, axis.kernel)]
     common = math.gcd(axis.stride, axis.dilation)
     phases, dilation = axis.stride // common, axis.dilation // common
-    if dilation > MOST:
+    if dilation > MAX_EXTENT:
         return [Phases(axis, first, 1, taps) for first, taps in _runs(axis.kernel, FEW * axis.stride)]
-    most_rows = MOST if most_reach is None else min(MOST, most_reach // dilation + 1)
+    most_rows = MAX_EXTENT if most_reach is None else min(MAX_EXTENT, most_reach // dilation + 1)
     if axis.stride == 1:
         return [Part(axis, first, taps) for first, taps in _runs(axis.kernel, most_rows)]
     whole, rest = axis.kernel // phases, axis.kernel % phases

@@ -10,7 +10,7 @@ from torch import Tensor
 from fxfix.patterns.toolkit import is_static, widened
 
 _SMALL = 1 << 22  # scores; so many at once are harmless
-_MOST_BLOCKS = 32
+_MAX_BLOCKS = 32
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Attention:
             yield slice(None)
             return
         length, scores = self.query.shape[2], math.prod(self.query.shape[:3]) * self.key.shape[2]
-        count = min(math.ceil(scores / max(_SMALL, self.query.numel() + 2 * self.key.numel())), _MOST_BLOCKS)
+        count = min(math.ceil(scores / max(_SMALL, self.query.numel() + 2 * self.key.numel())), _MAX_BLOCKS)
         step = math.ceil(length / count) if count else max(length, 1)
         yield from (slice(start, start + step) for start in range(0, max(length, 1), step))
 

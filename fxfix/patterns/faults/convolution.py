@@ -10,9 +10,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_map_only
 
 from fxfix.patterns.algorithms.convolution_parts import (
-    MOST,
-    MOST_LENGTH,
-    MOST_STRIDE,
+    MAX_EXTENT,
+    MAX_LENGTH,
+    MAX_STRIDE,
     Axis,
     Part,
     Tiles,
@@ -41,7 +41,7 @@ _BOTH = [_FORWARD, _BACKWARD]
 _PROTOTYPE = Documented("CANN ops-nn, common/inc/op_graph/op_nn_proto_extend.h")
 _FORWARD_MANUAL = Documented("CANN ops-nn, conv/convolution_forward/docs/aclnnConvolution.md")
 _BACKWARD_MANUAL = Documented("CANN ops-nn, conv/convolution_backward/docs/aclnnConvolutionBackward.md")
-_MOST_PLAIN_KERNEL, _MOST_SIZE, _MOST_GE_HEIGHT = 511, 1_000_000, 100_000
+_MAX_PLAIN_KERNEL, _MAX_SIZE, _MAX_GE_HEIGHT = 511, 1_000_000, 100_000
 
 
 def _above(bound: int, values: Sequence[int]) -> bool:
@@ -56,34 +56,34 @@ def _long_sizes(call: Call, x: Tensor, transposed: bool) -> Sequence[int]:
 
 def _kernel_is_too_long(weight: Tensor, transposed: bool, call: Call) -> bool:
     strict = call.target.family in (None, "310P") or (call.target.family == "A5" and weight.dim() == 5)
-    return _above(MOST if strict or transposed or call.op is _BACKWARD else _MOST_PLAIN_KERNEL, weight.shape[2:])
+    return _above(MAX_EXTENT if strict or transposed or call.op is _BACKWARD else _MAX_PLAIN_KERNEL, weight.shape[2:])
 
 
 def _is_beyond_eager(weight: Tensor, stride: list[int], padding: list[int], dilation: list[int], call: Call) -> bool:
     if weight.dim() < 5:
-        return call.target.family in (None, "A5") and _above(_MOST_PLAIN_KERNEL, weight.shape[2:])
-    is_sparse = _above(MOST_STRIDE, stride[1:]) or _above(MOST, [*padding[1:], *dilation[1:]])
-    return is_sparse or _above(_MOST_PLAIN_KERNEL, weight.shape[3:])
+        return call.target.family in (None, "A5") and _above(_MAX_PLAIN_KERNEL, weight.shape[2:])
+    is_sparse = _above(MAX_STRIDE, stride[1:]) or _above(MAX_EXTENT, [*padding[1:], *dilation[1:]])
+    return is_sparse or _above(_MAX_PLAIN_KERNEL, weight.shape[3:])
 
 
 def _is_beyond_eager_gradient(weight: Tensor, stride: list[int], dilation: list[int]) -> bool:
     """aclnn computes a transposed convolution as a gradient, so they share these bounds."""
-    return _above(MOST, [*weight.shape[2:], *dilation]) or (weight.dim() == 5 and _above(MOST_STRIDE, stride[1:]))
+    return _above(MAX_EXTENT, [*weight.shape[2:], *dilation]) or (weight.dim() == 5 and _above(MAX_STRIDE, stride[1:]))
 
 
 def _reaches_too_far(weight: Tensor, padding: list[int], dilation: list[int]) -> bool:
-    return _above(MOST, [(k - 1) * d - p for k, d, p in zip(weight.shape[2:], dilation, padding, strict=True)])
+    return _above(MAX_EXTENT, [(k - 1) * d - p for k, d, p in zip(weight.shape[2:], dilation, padding, strict=True)])
 
 
 def _is_too_long(x: Tensor, transposed: bool, call: Call) -> bool:
     sizes = _long_sizes(call, x, transposed)
-    return _above(_MOST_SIZE, sizes) or (GE in call.routes and _above(_MOST_GE_HEIGHT, sizes[:-1]))
+    return _above(_MAX_SIZE, sizes) or (GE in call.routes and _above(_MAX_GE_HEIGHT, sizes[:-1]))
 
 
 CONV_STRIDE = Fault(
     "conv_stride",
     op=_BOTH,
-    when=lambda stride: _above(MOST_STRIDE, stride[-2:]),
+    when=lambda stride: _above(MAX_STRIDE, stride[-2:]),
     reason="GE's convolutions take strides up to 63 in height and width, and may time out or be wrong beyond that",
     applies=Scope(routes={GE}),
     evidence=_PROTOTYPE,
@@ -93,7 +93,7 @@ CONV_STRIDE = Fault(
 CONV_DILATION = Fault(
     "conv_dilation",
     op=_BOTH,
-    when=lambda dilation: _above(MOST, dilation),
+    when=lambda dilation: _above(MAX_EXTENT, dilation),
     reason="GE's convolutions take dilations up to 255",
     applies=Scope(routes={GE}),
     evidence=_PROTOTYPE,
@@ -113,7 +113,7 @@ CONV_KERNEL = Fault(
 CONV_PADDING = Fault(
     "conv_padding",
     op=_BOTH,
-    when=lambda padding: _above(MOST, padding[-2:]),
+    when=lambda padding: _above(MAX_EXTENT, padding[-2:]),
     reason="a convolution takes padding up to 255 in height and width",
     applies=Scope(routes={GE, ACLNN}, families={"310P", "310B", "A2", "A3"}),
     evidence=[_PROTOTYPE, _FORWARD_MANUAL, _BACKWARD_MANUAL],
@@ -123,7 +123,7 @@ CONV_PADDING = Fault(
 CONV_TRANSPOSED_PADDING = Fault(
     "conv_transposed_padding",
     op=_BOTH,
-    when=lambda padding, transposed: transposed and _above(MOST, padding[-2:]),
+    when=lambda padding, transposed: transposed and _above(MAX_EXTENT, padding[-2:]),
     reason="Conv2DTranspose and Conv3DTranspose take padding up to 255 in height and width",
     applies=Scope(routes={GE}, families={"910", "A5"}),  # conv_padding covers the other chips
     evidence=_PROTOTYPE,
@@ -212,7 +212,7 @@ CONV_LENGTH = Fault(
 CONV_LENGTH_310P = Fault(
     "conv_length_310p",
     op=_BOTH,
-    when=lambda x, transposed, call: _above(MOST_LENGTH, _long_sizes(call, x, transposed)),
+    when=lambda x, transposed, call: _above(MAX_LENGTH, _long_sizes(call, x, transposed)),
     reason="a 310P convolves heights and widths of up to 4096",
     applies=Scope(routes={GE, ACLNN}, families={"310P"}),
     evidence=_FORWARD_MANUAL,
@@ -284,19 +284,19 @@ def _axes(x: Tensor, weight: Tensor, transposed: bool, **settings: Any) -> list[
 
 def _within_bounds(axes: list[Axis], transposed: bool) -> list[Part]:
     def stands_out(axis: Axis) -> bool:
-        if not is_static(axis.padding, axis.output_padding) or not axis.is_modest or axis.padding > MOST:
+        if not is_static(axis.padding, axis.output_padding) or not axis.is_modest or axis.padding > MAX_EXTENT:
             return True
-        return transposed and (axis.reach - axis.padding > MOST or (len(axes) == 3 and axis.output_padding > 0))
+        return transposed and (axis.reach - axis.padding > MAX_EXTENT or (len(axes) == 3 and axis.output_padding > 0))
 
     # The parts meet the faults again, which takes care of any other axis.
-    return modest_parts(next(filter(stands_out, axes), axes[0]), MOST if transposed else None)
+    return modest_parts(next(filter(stands_out, axes), axes[0]), MAX_EXTENT if transposed else None)
 
 
 def _tiled(axes: list[Axis], transposed: bool) -> list[Part]:
-    axis = next(axis for axis in axes if _above(MOST_LENGTH, [axis.long]))
-    if axis.is_modest and axis.reach < MOST_LENGTH // 2:
+    axis = next(axis for axis in axes if _above(MAX_LENGTH, [axis.long]))
+    if axis.is_modest and axis.reach < MAX_LENGTH // 2:
         return [Tiles(axis)]
-    return modest_parts(axis, MOST if transposed else MOST_LENGTH // 2 - 1)
+    return modest_parts(axis, MAX_EXTENT if transposed else MAX_LENGTH // 2 - 1)
 
 
 def _by_parts(plan: Callable[[list[Axis], bool], list[Part]], call: Call, **arguments: Any) -> Any:

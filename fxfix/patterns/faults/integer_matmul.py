@@ -9,8 +9,8 @@ from fxfix.patterns.fault import ACLNN, GE, Call, Decline, Example, Fault, ReadI
 from fxfix.patterns.toolkit import aten
 
 _SMALL = 1 << 22  # elements; a temporary of this size is harmless
-_MOST_GROWTH = 4  # of a larger one, over the operands and the product together
-_MOST_SLICES = 256
+_MAX_GROWTH = 4  # of a larger one, over the operands and the product together
+_MAX_SLICES = 256
 
 INTEGER_MATMUL = Fault(
     "integer_matmul",
@@ -35,9 +35,9 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     outputs = math.prod(batch) * height * width
     needed, own = outputs * depth, outputs + rows.numel() + columns.numel()
     slices = 1
-    while needed > slices * _SMALL and needed > slices * _MOST_GROWTH * own:
+    while needed > slices * _SMALL and needed > slices * _MAX_GROWTH * own:
         slices *= 2
-        if slices > _MOST_SLICES:
+        if slices > _MAX_SLICES:
             raise Decline("the matrices are too large to multiply element by element")
     parts = (
         (rows[..., start::slices, :] * columns[..., start::slices, :]).sum(-2, dtype=dtype) for start in range(slices)

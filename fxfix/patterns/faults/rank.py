@@ -17,15 +17,15 @@ from fxfix.patterns.calls import call_with
 from fxfix.patterns.fault import ACLNN, EVERY_OPERATOR, Call, Decline, Example, Fault, ReadInSource, names_matching
 from fxfix.patterns.toolkit import aten, is_static
 
-MOST_AXES = 8
+MAX_AXES = 8
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.alias.default, aten.detach.default)
-_MOST_MATMUL_AXES = 6
+_MAX_MATMUL_AXES = 6
 _MATMULS = (aten.matmul.default, aten.matmul_backward.default)
-_AXES_AT_ONCE = (MOST_AXES - 1) // 2  # each needs a group of untouched axes on either side
+_AXES_AT_ONCE = (MAX_AXES - 1) // 2  # each needs a group of untouched axes on either side
 
 
 def _has_too_many_axes(call: Call) -> bool:
-    most = _MOST_MATMUL_AXES if call.op in _MATMULS and ACLNN in call.routes else MOST_AXES
+    most = _MAX_MATMUL_AXES if call.op in _MATMULS and ACLNN in call.routes else MAX_AXES
     if all(tensor.dim() <= most for tensor in call.tensors()):
         return False
     if getattr(call.op, "namespace", None) not in ("aten", "prims"):
@@ -41,7 +41,7 @@ RANK: Fault = Fault(
     "rank",
     op=EVERY_OPERATOR,
     when=_has_too_many_axes,
-    reason=f"kernels take tensors of up to {MOST_AXES} axes, and the eager matmul up to {_MOST_MATMUL_AXES}",
+    reason=f"kernels take tensors of up to {MAX_AXES} axes, and the eager matmul up to {_MAX_MATMUL_AXES}",
     evidence=[
         ReadInSource("CANN ops-math, common/inc/op_api/op_api_def.h"),
         ReadInSource("CANN ops-nn, matmul/mat_mul_v3/op_host/op_api/aclnn_matmul.cpp"),
@@ -101,7 +101,7 @@ def permute_in_steps(x: Tensor, dims: Sequence[int]) -> Tensor:
     wanted = [axis % x.dim() for axis in dims]
     for count in range(x.dim(), 0, -1):  # put as many of the leading axes in place as one step can
         order = wanted[:count] + sorted(wanted[count:])
-        if len(runs := _moving_together(x.shape, order)) <= MOST_AXES:
+        if len(runs := _moving_together(x.shape, order)) <= MAX_AXES:
             break
     moves = sorted(range(len(runs)), key=lambda index: order.index(runs[index][0]))
     moved = _reshaped(_merged(x, runs).permute(moves or [0]), [x.shape[axis] for axis in order])
@@ -209,7 +209,7 @@ def reduce_merged(x: Tensor, call: Call, **rest: Any) -> Any:
     kept = [axis for axis in range(x.dim()) if axis not in axes]
     shape = [1 if axis in axes else n for axis, n in enumerate(x.shape) if rest.get("keepdim") or axis in kept]
     runs = [list(run) for _, run in itertools.groupby(range(x.dim()), axes.__contains__)]
-    if len(runs) > MOST_AXES:
+    if len(runs) > MAX_AXES:
         x = permute_in_steps(x, kept + sorted(axes))
         runs, axes = [list(range(len(kept))), list(range(len(kept), x.dim()))], {len(kept)}
     reduced = [index for index, run in enumerate(runs) if run[0] in axes]
@@ -284,7 +284,7 @@ def elementwise_merged(call: Call, **arguments: Any) -> Any:
     shape = torch.broadcast_shapes(*(x.shape for x in operands.values()))
     operands = {name: _reshaped(x, [1] * (len(shape) - x.dim()) + list(x.shape)) for name, x in operands.items()}
     runs = _runs(shape, lambda axis: tuple(_is_one(x.shape[axis]) for x in operands.values()))
-    if len(runs) > MOST_AXES:
+    if len(runs) > MAX_AXES:
         operands, runs = {name: expand_in_steps(x, shape) for name, x in operands.items()}, [list(range(len(shape)))]
     result = call_with(call.op, **arguments | {name: _merged(x, runs) for name, x in operands.items()})
     return tree_map_only(Tensor, lambda y: _reshaped(y, shape), result)

@@ -11,7 +11,7 @@ from fxfix.patterns.lowerings import unconverted
 from fxfix.patterns.toolkit import aten, is_static, widened
 
 _LSTM_MODE = 2
-_MOST_STEPS = 128
+_MAX_STEPS = 128
 
 RECURRENT = unconverted(
     "recurrent",
@@ -38,8 +38,8 @@ def unroll_lstm(
     """Write out each step, with the inputs projected all at once."""
     if mode != _LSTM_MODE or given["batch_sizes"]:
         raise Decline("it is not an LSTM over sequences of one length")
-    if not is_static(x.shape[0]) or x.shape[0] > _MOST_STEPS:
-        raise Decline(f"only a fixed length of up to {_MOST_STEPS} steps is written out")
+    if not is_static(x.shape[0]) or x.shape[0] > _MAX_STEPS:
+        raise Decline(f"only a fixed length of up to {_MAX_STEPS} steps is written out")
     bias = widened(given["weight2"]) + widened(given["weight3"]) if has_biases else None
     projected, recurrence = F.linear(widened(x), widened(given["weight0"]), bias).unbind(), widened(given["weight1"])
     hidden, cell = (widened(state).flatten(0, -2) for state in (hx_, cx_))

@@ -8,7 +8,7 @@ from torch import Tensor
 from fxfix.patterns.fault import ACLNN, Documented, Example, Fault, Scope
 from fxfix.patterns.toolkit import aten
 
-_MOST_INNER_AXES = 3  # the first axis may be repeated as well
+_MAX_INNER_AXES = 3  # the first axis may be repeated as well
 
 
 def _repeated_inner_axes(repeats: Sequence[int]) -> list[int]:
@@ -18,7 +18,7 @@ def _repeated_inner_axes(repeats: Sequence[int]) -> list[int]:
 REPEAT_AXES = Fault(
     "repeat_axes",
     op=aten.repeat.default,
-    when=lambda repeats: len(repeats) > _MOST_INNER_AXES + 1 and len(_repeated_inner_axes(repeats)) > _MOST_INNER_AXES,
+    when=lambda repeats: len(repeats) > _MAX_INNER_AXES + 1 and len(_repeated_inner_axes(repeats)) > _MAX_INNER_AXES,
     reason="aclnnRepeat repeats at most three axes besides the first",
     applies=Scope(routes={ACLNN}),
     evidence=Documented("CANN ops-math, math/tile/docs/aclnnRepeat.md"),
@@ -29,6 +29,6 @@ REPEAT_AXES = Fault(
 @REPEAT_AXES.cure
 def repeat_in_steps(x: Tensor, repeats: Sequence[int]) -> Tensor:
     """Repeat three axes at a time."""
-    first = _repeated_inner_axes(repeats)[:_MOST_INNER_AXES]
+    first = _repeated_inner_axes(repeats)[:_MAX_INNER_AXES]
     x = x.repeat([count if axis in first else 1 for axis, count in enumerate(repeats)])
     return x.repeat([1 if axis in first else count for axis, count in enumerate(repeats)])

@@ -2,7 +2,7 @@
 
 from fxfix.patterns.fault import GE, Decline, Example, Fault, ReadInSource, Scope, Trigger
 
-_MOST_GROWTH = 32  # of one temporary, over the call's inputs and outputs together
+_MAX_GROWTH = 32  # of one temporary, over the call's inputs and outputs together
 _SMALL = 1 << 16  # elements; growth below this is harmless
 
 
@@ -20,5 +20,5 @@ def unconverted(family: str, operators: str, *examples: Example) -> Fault:
 
 def check_memory(temporary: int, inputs_and_outputs: int) -> None:
     """Decline a replacement with a temporary of so many elements that the call is better off outside the graph."""
-    if temporary > _SMALL + _MOST_GROWTH * inputs_and_outputs:
+    if temporary > _SMALL + _MAX_GROWTH * inputs_and_outputs:
         raise Decline(f"it needs a temporary of {temporary} elements")

@@ -57,8 +57,8 @@ class Comparison:
         backend = Backend(self._options, self._survey)
         notes = self._compare(backend, expected)
         events = [event for event in (*backend.report.events, *self._noted) if not event.operator.startswith(_CPU_ONLY)]
-        spared = sorted({event.operator for event in backend.report.events if event.operator.startswith(_CPU_ONLY)})
-        notes += [_CPU_ONLY_NOTE.format(name) for name in spared]
+        cpu_only = sorted({event.operator for event in backend.report.events if event.operator.startswith(_CPU_ONLY)})
+        notes += [_CPU_ONLY_NOTE.format(name) for name in cpu_only]
         notes += backend.report.notes or ["Nothing ran on an NPU."]
         return CheckReport(events, notes, str(self._target), self._outcome)
 

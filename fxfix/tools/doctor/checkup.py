@@ -11,7 +11,7 @@ from fxfix.vendors import Survey
 from fxfix.vendors.finding import Finding
 from fxfix.vendors.packages import Package
 
-_MOST_DETAILS = 20
+_MAX_DETAILS = 20
 _NO_DRIVER = "libascend_hal"
 
 
@@ -114,6 +114,6 @@ def _state(package: Package) -> str:
 
 def _describe(finding: Finding) -> str:
     rest = [detail for detail in finding.details if detail not in finding.problem]
-    rows = [("", detail) for detail in rest[:_MOST_DETAILS]]
-    rows += [("", f"and {len(rest) - _MOST_DETAILS} more, listed by --json")] * (len(rest) > _MOST_DETAILS)
+    rows = [("", detail) for detail in rest[:_MAX_DETAILS]]
+    rows += [("", f"and {len(rest) - _MAX_DETAILS} more, listed by --json")] * (len(rest) > _MAX_DETAILS)
     return f"{finding.kind.replace('_', ' ')}\n" + labelled([("what", finding.problem), *rows, ("do", finding.advice)])

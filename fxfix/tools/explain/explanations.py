@@ -13,7 +13,7 @@ from fxfix.tools.manual import cures_in_brief
 from fxfix.vendors.demangle import both_names
 from fxfix.vendors.loader import advice_for_symbols
 
-_MOST_SUBJECTS = 20
+_MAX_SUBJECTS = 20
 _EXCERPT = 400
 
 
@@ -87,7 +87,7 @@ def _curing(operator: str, match: re.Match[str], catalogue: Sequence[Entry]) -> 
 
 
 def _note(subjects: list[str], subject: str | None) -> None:
-    if subject and subject not in subjects and len(subjects) < _MOST_SUBJECTS:
+    if subject and subject not in subjects and len(subjects) < _MAX_SUBJECTS:
         subjects.append(subject)
 
 

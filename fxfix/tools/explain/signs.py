@@ -16,7 +16,7 @@ class Sign:
     in_the_log: Sequence[str] = ()  # patterns, one of which some line must hold
 
 
-USE_fxfix = "Compile with torch.compile(model, backend=fxfix.backend())."
+USE_FXFIX = "Compile with torch.compile(model, backend=fxfix.backend())."
 _FAILURE = r"(?i)fail|error|unsupported|not (support|implement)|invalid|can ?not|must |should |失败|不支持|错误|报错"
 _VENDOR = r"libcust_|/vendors/|op_proto|op_tiling|platform_ascendc|dlopen"
 _ISOLATE = (
@@ -42,7 +42,7 @@ MISSING_CONVERTER = Sign(
         rf"Unsupported torch op {_OPERATOR}",
     ],
     "torchair has no converter for this operator, or none for these arguments",
-    f"{USE_fxfix} It replaces the operator with ones that convert, or else runs it outside the graph.",
+    f"{USE_FXFIX} It replaces the operator with ones that convert, or else runs it outside the graph.",
 )
 
 SIGNS = (
@@ -50,7 +50,7 @@ SIGNS = (
         "avg_pool_stride",
         [r"AvgPoolV2\w* stride value \d+ is out of", r"Build graph failed, op type: ?AvgPoolV2"],
         "AvgPoolV2 takes strides up to 63",
-        f"{USE_fxfix} It sums each window and divides by its true count, or lifts the pool to avg_pool3d.",
+        f"{USE_FXFIX} It sums each window and divides by its true count, or lifts the pool to avg_pool3d.",
     ),
     Sign(
         "frozen_launch",
@@ -122,7 +122,7 @@ SIGNS = (
         [r"INTrainingReduceV2", r"_native_batch_norm_legit\.no_stats ge_converter is not"],
         "before A5, torchair's converter for instance norm raises, and INTrainingReduceV2 cannot be tiled. "
         f"In that operator, too, {_SHADOWED}",
-        f"{USE_fxfix} It computes the statistics from two means, and needs no INTrainingReduceV2.",
+        f"{USE_FXFIX} It computes the statistics from two means, and needs no INTrainingReduceV2.",
         on_the_line=_FAILURE,
     ),
     *(

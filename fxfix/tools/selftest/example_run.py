@@ -20,7 +20,7 @@ from fxfix.numerics.evaluation import evaluate
 from fxfix.options import Options
 from fxfix.patterns import catalogue
 from fxfix.patterns.fault import ACLNN, GE, INDUCTOR, ROUTES, Example, Fault
-from fxfix.simulator import standin
+from fxfix.simulator import front_end, standin
 from fxfix.target import Target
 
 _COMPILERS = {GE: "torchair", ACLNN: "eager", INDUCTOR: "inductor"}
@@ -37,8 +37,10 @@ def prepare_offline(wheel_root: str) -> None:
     torch._dynamo.reset()
 
 
-def run_trial(name: str, number: int, cured: bool, target: str, device: str, wheel_root: str | None) -> dict[str, Any]:
-    """With a `front_end` the run is offline. The result holds the fields of `selftest.Run`."""
+def run_example(
+    name: str, number: int, cured: bool, target: str, device: str, wheel_root: str | None
+) -> dict[str, Any]:
+    """With a `wheel_root` the run is offline. The result holds the fields of `selftest.Run`."""
     if wheel_root:
         front_end.load(Path(wheel_root))
     elif device == "npu":
@@ -46,25 +48,25 @@ def run_trial(name: str, number: int, cured: bool, target: str, device: str, whe
         torch.get_device_module(device).conv.allow_hf32 = False  # its rounding would pass for a fault
     fault = next(fault for fault in catalogue() if fault.name == name)
     example, route = fault.examples[number], route_for(fault, Target(target))
-    if front_end and route != GE and not cured:
+    if wheel_root and route != GE and not cured:
         return {"route": route, "outcome": "not run", "detail": f"the {route} route needs a chip"}
     torch.manual_seed(0)
     inputs = example.inputs()
     expected = evaluate(example.function, inputs)
     inputs = tree_map_only(Tensor, lambda t: t.detach().to(device).requires_grad_(t.requires_grad), list(inputs))
-    function, events = _cured(fault, example, route, target, bool(front_end)) if cured else _plain(example, route)
+    function, events = _cured(fault, example, route, target, bool(wheel_root)) if cured else _plain(example, route)
     with _watching_stand_in() as refusals:
         try:
             actual, timings = _timed(lambda: evaluate(function, inputs), device)
         except Exception as error:
             cause = getattr(error, "inner_exception", error)  # dynamo's own first line names only the backend
             return {"route": route, "outcome": "error", "detail": first_line(cause), "modelled": bool(refusals)}
-    difference = _difference(actual, expected, example.tolerance, {} if front_end else _ON_A_CHIP)
+    difference = _difference(actual, expected, example.tolerance, {} if wheel_root else _ON_A_CHIP)
     return {
         "route": route,
         "outcome": "wrong" if difference else "right",
         "detail": difference or _departures(events),
-        "modelled": bool(front_end and difference and not cured),
+        "modelled": bool(wheel_root and difference and not cured),
         "applied": any(event.fault == name for event in events),
         **timings,
     }

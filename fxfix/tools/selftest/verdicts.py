@@ -68,7 +68,7 @@ class Bench:
 
     def run(self, entry: Entry, number: int) -> Result:
         target = str(self.target or entry.example_targets[number])
-        plain, cured = (self._trial(entry.name, number, cured, target) for cured in (False, True))
+        plain, cured = (self._run(entry.name, number, cured, target) for cured in (False, True))
         if plain.failed:
             presence = MODELLED if plain.modelled else PRESENT
         else:  # offline, only a converter that is seen to be mended shows absence
@@ -76,14 +76,14 @@ class Bench:
             presence = UNSEEN if self.front_end and not is_mended else ABSENT
         return Result(entry.name, number + 1, target, entry.applies, presence, plain, cured)
 
-    def _trial(self, name: str, number: int, cured: bool, target: str) -> Run:
+    def _run(self, name: str, number: int, cured: bool, target: str) -> Run:
         arguments = [name, number, cured, target, self.device, self.front_end]
         try:
             if self.forks:
-                from fxfix.tools.selftest.example_run import run_trial
+                from fxfix.tools.selftest.example_run import run_example
 
-                return Run(**call_forked(run_trial, arguments, self.timeout))
-            return Run(**call_fresh("fxfix.tools.selftest.example_run:run_trial", arguments, self.timeout))
+                return Run(**call_forked(run_example, arguments, self.timeout))
+            return Run(**call_fresh("fxfix.tools.selftest.example_run:run_example", arguments, self.timeout))
         except NoAnswer as failure:
             # An example's own error is caught in the trial. This one came before it, and proves no fault.
             if failure.outcome == "error":
