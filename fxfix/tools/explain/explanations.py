@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fxfix.tools.entries import Entry
 from fxfix.tools.explain import logs
-from fxfix.tools.explain.signs import MISSING_CONVERTER, SIGNS, Sign, USE_fxfix
+from fxfix.tools.explain.signs import MISSING_CONVERTER, SIGNS, USE_FXFIX, Sign
 from fxfix.tools.layout import count, labelled
 from fxfix.tools.manual import cures_in_brief
 from fxfix.vendors.demangle import both_names
@@ -71,7 +71,7 @@ def explain(stream: io.BufferedIOBase, catalogue: Sequence[Entry]) -> list[Expla
 
 
 def _sign_of(entry: Entry) -> Sign:
-    use = USE_fxfix.replace("backend()", f'backend(enable=["{entry.name}"])') if entry.opt_in else USE_fxfix
+    use = USE_FXFIX.replace("backend()", f'backend(enable=["{entry.name}"])') if entry.opt_in else USE_FXFIX
     return Sign(entry.name, entry.symptoms, entry.reason, f"{use} {cures_in_brief(entry)}")
 
 
