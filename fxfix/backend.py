@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from fxfix.compilers import adapter_for, fake_kernels
 from fxfix.compilers.adapter import Job
 from fxfix.errors import Error
+from fxfix.graph import meta
 from fxfix.graph.nodes import is_on_npu
 from fxfix.options import OPTION_NAMES, Options
 from fxfix.passes.protocol import Runner
@@ -57,7 +58,7 @@ class Backend:
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Runner:
         """`settings` are the `mode=` and `options=` given to `torch.compile`."""
-        on_npu = is_on_npu([example_inputs, [node.meta.get("example_value") for node in gm.graph.nodes]])
+        on_npu = is_on_npu([example_inputs, [node.meta.get(meta.DYNAMO_VALUE) for node in gm.graph.nodes]])
         try:
             adapter = adapter_for(self._options, on_npu)
             return adapter(gm, example_inputs, Job(self._options, settings, self._recorder, lambda: self._pipeline))

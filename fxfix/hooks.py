@@ -18,10 +18,10 @@ from fxfix.graph import nodes
 from fxfix.graph.one_call import graph_of_call
 from fxfix.options import Options
 from fxfix.passes.constants import prepare_constants_for_ge
-from fxfix.passes.decompose import is_composite
 from fxfix.passes.ladder import event_for
 from fxfix.passes.protocol import Compiler
 from fxfix.passes.rewriter import Rewriter
+from fxfix.patterns.operators import is_composite
 from fxfix.pipeline import Pipeline
 from fxfix.report import Recorder, Report
 from fxfix.target import Target

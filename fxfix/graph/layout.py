@@ -1,22 +1,10 @@
 """Read a fake tensor's memory layout without adding guards."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 
-_TYPICAL_SIZE = 8191  # stands for a size that depends on data, and so has no example value
-
-
-def hint(size: Any) -> int:
-    """The example value of a size. Use it only for choices that are right either way."""
-    if not isinstance(size, torch.SymInt):
-        return int(size)
-    if size.node.hint is not None:
-        return int(size.node.hint)
-    expression = size.node.expr
-    return int(expression.subs(dict.fromkeys(expression.free_symbols, _TYPICAL_SIZE)))
+from fxfix.patterns.memory import hint
 
 
 def is_dense_in(tensor: Tensor, order: Sequence[int]) -> bool:

@@ -12,16 +12,15 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
+from fxfix.graph import meta
+from fxfix.patterns import operators
 from fxfix.patterns.arguments import SYMBOLIC
 from fxfix.patterns.fault import operator_name
+from fxfix.patterns.operators import is_custom
 
 aten = torch.ops.aten
-COLLECTIVE_NAMESPACES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "c10d", "_dtensor")
-MARKERS = ("air.scope_", "air.record.", "air.wait.", "npu.super_kernel_scope_")
 _SIZE_QUERIES = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")
 _ASSERTIONS = ("aten._assert_", "aten._functional_assert_", "aten.sym_constrain_range", "aten._linalg_check_errors")
-ORIGIN = "fxfix_origin"  # in a node's meta: the name of the traced node that it is, or is a part of
-_PLACE = "fxfix_place"
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+).*\n?(?P<code>(?![ \t]*File ").*)')
 LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 
@@ -38,12 +37,12 @@ class Place(enum.Enum):
 def place_of(node: Node) -> Place:
     if node.target is operator.getitem and isinstance(node.args[0], Node):
         return place_of(node.args[0])
-    place: Place = node.meta.get(_PLACE, Place.GRAPH)
+    place: Place = node.meta.get(meta.PLACE, Place.GRAPH)
     return place
 
 
 def set_place(node: Node, place: Place) -> None:
-    node.meta[_PLACE] = place
+    node.meta[meta.PLACE] = place
 
 
 def calls(graph: Graph) -> list[Node]:
@@ -80,9 +79,9 @@ def attribute_of(node: Node) -> Any:
 
 def value_of(node: Node) -> Any:
     """The node's fake value."""
-    if "val" not in node.meta and node.op == "get_attr":
+    if meta.VALUE not in node.meta and node.op == "get_attr":
         return attribute_of(node)
-    return node.meta.get("val")
+    return node.meta.get(meta.VALUE)
 
 
 def values_of(node: Node) -> tuple[Any, Any]:
@@ -130,29 +129,22 @@ def reachable(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]
     return found
 
 
-def is_custom(op: Any) -> bool:
-    return isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prims", *COLLECTIVE_NAMESPACES)
-
-
 def is_collective(node: Node) -> bool:
-    name = operator_name(real_operator(node))
-    return name.partition(".")[0] in COLLECTIVE_NAMESPACES or bool(
-        re.match(r"(npu_define\.|npu\..*(all_?reduce|all_?gather|reduce_scatter|all_?to_?all|distribute))", name)
-    )
+    return operators.is_collective(real_operator(node))
 
 
 def is_random(node: Node) -> bool:
-    op = real_operator(node)
-    if "attention" in operator_name(op) and isinstance(op, torch._ops.OpOverload):
-        given = dict(zip((argument.name for argument in op._schema.arguments), node.args, strict=False)) | node.kwargs
-        return bool(given.get("dropout_p", 0) != 0 or given.get("keep_prob", 1) != 1)
     in_branches = (is_random(inner) for branch in branches_of(node) for inner in calls(branch.graph))
-    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) or any(in_branches)
+    return operators.is_random(real_operator(node), node.args, node.kwargs) or any(in_branches)
 
 
 def is_marker(node: Node) -> bool:
-    """Is this one of torchair's scope or stream markers, which compute nothing?"""
-    return operator_name(node.target).startswith(MARKERS)
+    return operators.is_marker(node.target)
+
+
+def has_unbacked_sizes(graph: Graph) -> bool:
+    """Does some size depend on data, so that the inputs' shapes do not settle every shape?"""
+    return any(node.meta.get(meta.UNBACKED) for node in graph.nodes)
 
 
 def has_effect(node: Node) -> bool:
@@ -219,10 +211,10 @@ def written_bases(graph: Graph) -> set[Node]:
 
 def source_line(node: Node) -> str | None:
     """`file:line: code` of the innermost frame that is not PyTorch's own."""
-    frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
+    frames = list(_FRAME.finditer(node.meta.get(meta.STACK_TRACE) or ""))
     own = [frame for frame in frames if not frame["file"].startswith(LIBRARIES)]
     if not own:  # a model made of PyTorch's own modules has no line of the user's
-        modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+        modules = node.meta.get(meta.MODULES) or node.meta.get(meta.FORWARD_MODULES) or {}
         path, kind = next(reversed(modules.values()), (None, None))
         if path or not frames:
             return path and f"the module {path} ({getattr(kind, '__name__', kind)})"

@@ -7,9 +7,7 @@ import sympy
 import torch
 from torch.fx import GraphModule, Node
 
-from fxfix.graph import nodes
-
-NUMEL = "numel"
+from fxfix.graph import meta, nodes
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ def annotate_numels(gm: GraphModule) -> dict[Node, Numel]:
     varying = {}
     for module in nodes.graphs_in(gm):
         for node in module.graph.nodes:
-            numel = node.meta[NUMEL] = numel_of(node)
+            numel = node.meta[meta.NUMEL] = numel_of(node)
             if numel.symbols:
                 varying[node] = numel
     return varying

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule
 from torch.fx.node import map_aggregate
 
+from fxfix.graph import meta
 from fxfix.graph.nodes import SYMBOLIC
 
 
@@ -20,14 +21,14 @@ def graph_of_call(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tu
             return value
         inputs.append(value)
         placeholder = graph.placeholder(f"input{len(inputs)}")
-        placeholder.meta["val"] = value
+        placeholder.meta[meta.VALUE] = value
         return placeholder
 
     node = graph.call_function(op, map_aggregate(tuple(args), as_node), dict(map_aggregate(dict(kwargs), as_node)))
-    result = node.meta["val"] = op(*args, **kwargs)
+    result = node.meta[meta.VALUE] = op(*args, **kwargs)
     picked = []
     for index, value in enumerate(result if isinstance(result, list | tuple) else ()):
         picked.append(graph.call_function(operator.getitem, (node, index)))
-        picked[-1].meta["val"] = value
+        picked[-1].meta[meta.VALUE] = value
     graph.output(tuple(picked) or node)
     return GraphModule(torch.nn.Module(), graph), inputs

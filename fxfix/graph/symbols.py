@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from fxfix.graph import meta
 from fxfix.graph.nodes import SYMBOLIC, Place, is_size_arithmetic, set_place, value_of
 
 aten = torch.ops.aten
@@ -70,7 +71,7 @@ def _hold_symbols(node: Node, holders: dict[sympy.Symbol, Node], before: Node) -
         if query is not None:
             with node.graph.inserting_before(before):
                 holders[symbol] = node.graph.call_function(query, (node, axis) if axis >= 0 else (node,))
-            holders[symbol].meta["val"] = number
+            holders[symbol].meta[meta.VALUE] = number
             set_place(holders[symbol], Place.HOST)
 
 
@@ -97,5 +98,5 @@ def _compute(expression: sympy.Expr, holders: dict[sympy.Symbol, Node], node: No
     while step is not node:
         set_place(step, Place.HOST)
         step = step.next
-    result.meta["val"] = value_of(node)
+    result.meta[meta.VALUE] = value_of(node)
     return result

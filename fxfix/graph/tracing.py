@@ -16,14 +16,13 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from fxfix.errors import CureError
-from fxfix.graph import layout
-from fxfix.graph.nodes import ORIGIN, attribute_of, calls, value_of, viewed_node, written_nodes
+from fxfix.graph import layout, meta
+from fxfix.graph.nodes import attribute_of, calls, value_of, viewed_node, written_nodes
 from fxfix.patterns.arguments import describe
 from fxfix.patterns.fault import Decline
-from fxfix.patterns.faults.rank import MAX_AXES
+from fxfix.patterns.operators import MAX_AXES
 
 aten = torch.ops.aten
-_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "fwd_nn_module_stack", "seq_nr", "custom", ORIGIN)
 
 
 def fake_mode_of(values: Any) -> FakeTensorMode:
@@ -123,7 +122,7 @@ def splice(gm: GraphModule, node: Node, replacement: GraphModule) -> None:
     """Put a traced replacement in a node's place. The new nodes keep its stack trace."""
     graph = gm.graph
     copies = dict(zip(replacement.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
-    inherited = {key: node.meta[key] for key in _INHERITED if key in node.meta}
+    inherited = {key: node.meta[key] for key in meta.INHERITED if key in node.meta}
     with graph.inserting_before(node):
         for original in replacement.graph.nodes:
             if original.op in ("placeholder", "output"):
@@ -148,7 +147,7 @@ def _replace(node: Node, result: Any) -> None:
 
 def _adopt(gm: GraphModule, constant: Tensor) -> str:
     """Make a constant an attribute of the graph, once however often it is used."""
-    names = gm.meta.setdefault("fxfix_constants", {})
+    names = gm.meta.setdefault(meta.CONSTANTS, {})
     name: str = names.setdefault(id(constant), f"_fxfix_constant{len(names)}")
     if getattr(gm, name, None) is not constant:
         gm.register_buffer(name, constant)

@@ -8,6 +8,7 @@ from torch._guards import TracingContext
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from fxfix.graph import meta
 from fxfix.graph.nodes import base_node, value_of, viewed_node, written_nodes
 from fxfix.patterns.fault import operator_name
 
@@ -50,7 +51,7 @@ def used_outputs(node: Node) -> tuple[bool, ...]:
     if any(user.target is not operator.getitem for user in node.users):
         return (True,) * len(value)
     # What an autograd.Function saves goes to the user's own backward, which may read it in any way.
-    is_saved_for_user = any(re.match(r"autograd.[Ff]unction", name) for name, _ in node.meta.get("source_fn_stack", ()))
+    is_saved_for_user = any(re.match(r"autograd.[Ff]unction", name) for name, _ in node.meta.get(meta.FUNCTIONS, ()))
     backward = f"{operator_name(getattr(node.target, 'overloadpacket', node.target))}_backward"
     used = {
         picked.args[1]
@@ -69,7 +70,7 @@ def is_returned(node: Node) -> bool:
     output = next((user for user in node.users if user.op == "output"), None)
     if output is None:
         return False
-    count = output.meta.get("fxfix_returned")
+    count = output.meta.get(meta.RETURNED)
     return count is None or node in tree_leaves(output.args[0])[:count]
 
 
@@ -78,4 +79,4 @@ def mark_saved_outputs(output: Node) -> None:
     context = TracingContext.try_get()
     metadata = context and context.fw_metadata
     if metadata and any("forward" in name for name in getattr(context, "aot_graph_name", None) or ()):
-        output.meta["fxfix_returned"] = metadata.num_forward + len(metadata.tokens)
+        output.meta[meta.RETURNED] = metadata.num_forward + len(metadata.tokens)

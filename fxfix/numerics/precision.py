@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from fxfix import report
 from fxfix.failures import must_pass_through
-from fxfix.graph import nodes
+from fxfix.graph import meta, nodes
 
 aten = torch.ops.aten
 _HALF = (torch.float16, torch.bfloat16)
@@ -25,7 +25,7 @@ class Widened(Interpreter):
         super().__init__(gm)
         self.extra_traceback = False
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
-        tensors = [tensor for node in gm.graph.nodes for tensor in nodes.tensors_in(node.meta.get("val"))]
+        tensors = [tensor for node in gm.graph.nodes for tensor in nodes.tensors_in(node.meta.get(meta.VALUE))]
         # An NPU has no float64. Float32 is enough to judge half precision; to judge float32 takes the CPU.
         self._on_device = nodes.is_on_npu(tensors) and any(tensor.dtype in _HALF for tensor in tensors)
         self._wider = dict.fromkeys(_HALF, torch.float32)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from fxfix.graph import nodes
+from fxfix.graph import meta, nodes
 from fxfix.graph.tracing import fake_mode_of, faking
 from fxfix.passes.protocol import Runner
 
@@ -58,6 +58,6 @@ def with_resolved_inputs(
         value = nodes.value_of(placeholders[index])
         if value.is_conj() or value.is_neg():
             with faking(fake_mode_of(value)):
-                examples[index] = placeholders[index].meta["val"] = _resolved(value)
+                examples[index] = placeholders[index].meta[meta.VALUE] = _resolved(value)
     runner = compile_graph(examples)
     return lambda *args: runner(*(_resolved(arg) if index in flagged else arg for index, arg in enumerate(args)))

@@ -4,7 +4,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fxfix.graph import nodes
+from fxfix.graph import meta, nodes
 from fxfix.graph.tracing import fake_mode_of, faking, fresh
 
 aten = torch.ops.aten
@@ -29,8 +29,8 @@ def prepare_constants_for_ge(gm: GraphModule) -> bool:
         if any(user.target is not aten.lift_fresh_copy.default for user in node.users):
             with gm.graph.inserting_after(node):
                 lifted = gm.graph.call_function(aten.lift_fresh_copy.default, (node,))
-            with faking(fake_mode_of([user.meta.get("val") for user in node.users])):
-                lifted.meta["val"] = fresh(aten.lift_fresh_copy.default(nodes.attribute_of(node)))
+            with faking(fake_mode_of([user.meta.get(meta.VALUE) for user in node.users])):
+                lifted.meta[meta.VALUE] = fresh(aten.lift_fresh_copy.default(nodes.attribute_of(node)))
             node.replace_all_uses_with(lifted, lambda user: user.target is not aten.lift_fresh_copy.default)
             edited = True
     return edited
@@ -55,6 +55,6 @@ def move_constants_once(gm: GraphModule) -> None:
 def _replace_if_private(copy: Node, shared: Node) -> None:
     """The caller must never get, or write to, the one shared table."""
     if not any(user.op == "output" or nodes.written_nodes(user) for user in copy.users):
-        shared.meta.setdefault("val", nodes.value_of(copy))
+        shared.meta.setdefault(meta.VALUE, nodes.value_of(copy))
         copy.replace_all_uses_with(shared)
         copy.graph.erase_node(copy)

@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_map_only
 
 from fxfix import report
 from fxfix.errors import ModelError
-from fxfix.graph import nodes
+from fxfix.graph import meta, nodes
 from fxfix.graph.symbols import symbols_in
 from fxfix.graph.tracing import splice, trace
 from fxfix.graph.uses import must_stay_a_view
-from fxfix.passes.decompose import is_composite
 from fxfix.patterns.fault import Decline
+from fxfix.patterns.operators import is_composite
 
 
 def with_one_fake_mode(gm: GraphModule) -> GraphModule:
@@ -25,12 +25,12 @@ def with_one_fake_mode(gm: GraphModule) -> GraphModule:
     every = [node for graph in nodes.graphs_in(copy) for node in graph.graph.nodes]
     for node in every:
         is_read = node.op in ("call_function", "call_method", "call_module") and node.users
-        if is_read and ("val" not in node.meta or node.op != "call_function"):
+        if is_read and (meta.VALUE not in node.meta or node.op != "call_function"):
             raise ModelError(
                 f"The node {node.name!r} is not an ATen call with known shapes. Trace the graph with make_fx or "
                 "torch.export; symbolic_trace records neither."
             )
-    fakes = [t for node in every for t in nodes.tensors_in(node.meta.get("val")) if isinstance(t, FakeTensor)]
+    fakes = [t for node in every for t in nodes.tensors_in(node.meta.get(meta.VALUE)) if isinstance(t, FakeTensor)]
     mode = next((fake.fake_mode for fake in fakes if symbols_in(fake)), None) or FakeTensorMode()
 
     def adopted(tensor: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def with_one_fake_mode(gm: GraphModule) -> GraphModule:
 
     for node in every:
         if any(True for _ in nodes.tensors_in(nodes.value_of(node))):
-            node.meta["val"] = tree_map_only(Tensor, adopted, nodes.value_of(node))
+            node.meta[meta.VALUE] = tree_map_only(Tensor, adopted, nodes.value_of(node))
     return copy
 
 

@@ -1,33 +1,31 @@
-"""The ladder: each node stays as it is, is cured, is decomposed, leaves the graph, or goes to the CPU."""
+"""The ladder: each node stays as it is, is cured, is lowered, leaves the graph, or goes to the CPU."""
 
 import dataclasses
 import operator
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import map_arg
 
 from fxfix import report
-from fxfix.errors import CureError, first_line
-from fxfix.graph import nodes
+from fxfix.graph import meta, nodes
 from fxfix.graph.nodes import Place
-from fxfix.graph.tracing import results_of, splice, trace
+from fxfix.graph.tracing import splice
 from fxfix.graph.uses import must_stay_a_view, used_outputs
-from fxfix.passes.decompose import decompose
 from fxfix.passes.protocol import Compiler
-from fxfix.patterns.arguments import as_call, by_name, call_by_name, describe_arguments, signature
-from fxfix.patterns.fault import ACLNN, Call, Cure, Decline, Fault, Trigger, names_matching, operator_name
+from fxfix.passes.replacing import traced
+from fxfix.patterns import operators
+from fxfix.patterns.arguments import as_call, by_name, describe_arguments, signature
+from fxfix.patterns.fault import ACLNN, Call, Cure, Decline, Fault, names_matching, operator_name
+from fxfix.patterns.matching import MAX_STEPS, Crash, Matcher, Replacement
 from fxfix.patterns.selection import Selection
 from fxfix.report import Event
 from fxfix.target import Target
 
-MAX_STEPS = 12  # replacements within replacements
 REQUESTED = "it is listed in fallback="
 _EAGER = frozenset({ACLNN})
-_SETTLED = "fxfix_settled"
 
 
 @dataclass(frozen=True)
@@ -51,6 +49,15 @@ class _Outcome:
     further: tuple[str, ...] = ()  # the faults that the replacement met in its turn
 
 
+@dataclass(frozen=True)
+class _Trouble:
+    """Why a call cannot stay as it is."""
+
+    reason: str
+    blamed: str | None = None  # the fault's name, if it is one
+    faults: tuple[Fault, ...] = ()
+
+
 class Ladder:
     """Rewrites one graph in place. Nodes with equal arguments share one decision."""
 
@@ -58,34 +65,30 @@ class Ladder:
         self, gm: GraphModule, compiler: Compiler, target: Target, selection: Selection, fallback: Collection[str] = ()
     ) -> None:
         self.gm, self._compiler, self._target, self._selection = gm, compiler, target, selection
-        self._fallback = frozenset(fallback)
-        self._has_npu = any(nodes.is_on_npu(node.meta.get("val")) for node in gm.graph.nodes)
-        self._decisions: dict[Hashable, _Outcome | None] = {}
+        self._matcher, self._fallback = Matcher(selection, target), frozenset(fallback)
+        self._has_npu = any(nodes.is_on_npu(nodes.value_of(node)) for node in gm.graph.nodes)
+        self._decisions: dict[Hashable, _Outcome] = {}
 
     def climb(self, ask: bool) -> list[Event]:
         """Settle every node. Without `ask`, PyTorch's own operators are assumed to convert."""
         events = []
         for node in nodes.calls(self.gm.graph):
-            if not node.meta.get(_SETTLED):
+            if not node.meta.get(meta.SETTLED):
                 events += self._apply(node, self._decide(node, _Lineage(), ask))
         return events
 
     def move_outside(self, node: Node, reason: str) -> list[Event]:
         """Take a node out of the graph, for a reason found elsewhere."""
-        return self._apply(node, self._leave(node, self._call(node, _Lineage()), _Lineage(), reason))
+        return self._apply(node, self._leave(node, self._call(node, _Lineage()), _Lineage(), _Trouble(reason)))
 
     def optional_cures(self) -> list[Event]:
         """An event for each node with a fault that is cured only on request."""
-        events = []
-        for node in nodes.calls(self.gm.graph):
-            for fault in self._selection.concerning(node.target):
-                if self._selection.is_wanted(fault) or self._is_left_alone(node):
-                    continue
-                call = self._call(node, _Lineage())
-                if fault.in_scope(self._target, call.routes) and self._holds(fault, call):
-                    action = f'left as it is; enable=["{fault.name}"] cures it'
-                    events.append(event_for(node, report.NOTED, fault.reason, action, fault.name))
-        return events
+        return [
+            event_for(node, report.NOTED, fault.reason, f'left as it is; enable=["{fault.name}"] cures it', fault.name)
+            for node in nodes.calls(self.gm.graph)
+            if not self._is_left_alone(node)
+            for fault in self._matcher.unwanted_faults(self._call(node, _Lineage()))
+        ]
 
     def _apply(self, node: Node, outcome: _Outcome | None) -> list[Event]:
         if outcome is None:
@@ -117,92 +120,68 @@ class Ladder:
 
     def _decide(self, node: Node, lineage: _Lineage, ask: bool) -> _Outcome | None:
         """None means that the node is fine where it is."""
-        op, asks = nodes.real_operator(node), self._compiler.refuses_operators and not lineage.outside
-        if nodes.is_assertion(node):
-            return _Outcome(Place.HOST) if asks and ask else None
-        # For a custom operator that it does not know, torchair would run g++. So those are always asked about.
-        ask = asks and (ask or nodes.is_custom(op))
-        requested = not lineage.outside and not self._fallback.isdisjoint(names_matching(op))
-        if not (ask or requested or self._selection.concerning(node.target)):
-            return None
+        op = nodes.real_operator(node)
+        # For a custom operator that it does not know, a compiler may start a build. So those are always asked about.
+        ask = self._may_be_refused(lineage) and (ask or operators.is_custom(op))
+        if self._is_left_alone(node):
+            return self._beside_the_graph(node, ask)
         call = self._call(node, lineage)
-        if requested:
-            return self._leave(node, call, lineage, REQUESTED)
-        left_alone = self._is_left_alone(node)
-        faults = [] if left_alone else self._faults(call)
-        refusal = self._compiler.refusal(call.op, call.args, call.kwargs) if ask and not faults else None
-        if not faults and not refusal:
-            return None
-        if left_alone:
+        if not lineage.outside and not self._fallback.isdisjoint(names_matching(op)):
+            return self._leave(node, call, lineage, _Trouble(REQUESTED))
+        trouble = self._trouble(call, lineage, ask)
+        return trouble and self._replace_once(node, call, lineage, trouble)
+
+    def _may_be_refused(self, lineage: _Lineage) -> bool:
+        return self._compiler.refuses_operators and not lineage.outside
+
+    def _beside_the_graph(self, node: Node, ask: bool) -> _Outcome | None:
+        """For a node with no tensor on the chip. It costs nothing outside, so it goes there if it is refused."""
+        if ask and (nodes.is_assertion(node) or self._compiler.refusal(node.target, *nodes.values_of(node))):
             return _Outcome(Place.HOST)
+        return None
+
+    def _trouble(self, call: Call, lineage: _Lineage, ask: bool) -> _Trouble | None:
+        if faults := self._matcher.faults(call):
+            return _Trouble(faults[0].reason, faults[0].name, tuple(faults))
+        if not lineage.calls and (name := self._selection.forced_lowering(call.op)):
+            return _Trouble("its lowering is asked for in enable=", name)
+        refusal = self._compiler.refusal(call.op, call.args, call.kwargs) if ask else None
+        return _Trouble(refusal) if refusal else None
+
+    def _replace_once(self, node: Node, call: Call, lineage: _Lineage, trouble: _Trouble) -> _Outcome:
         key = _key(node, call)
         if key in lineage.calls or len(lineage.calls) >= MAX_STEPS:
             return _Outcome(Place.CPU if lineage.outside else Place.OUTSIDE, reason="its replacements go in a circle")
         context = (key, lineage.faults, lineage.outside, bool(lineage.calls))
         if context not in self._decisions:
-            self._decisions[context] = self._replace(node, call, lineage, faults, refusal)
+            self._decisions[context] = self._replace(node, call, lineage, trouble)
         return self._decisions[context]
 
-    def _faults(self, call: Call) -> list[Fault]:
-        live = (f for f in self._selection.concerning(call.op) if self._selection.is_live(f, self._target, call.routes))
-        return [fault for fault in live if self._holds(fault, call)]
-
-    def _refusal_faults(self, call: Call) -> list[Fault]:
-        return [
-            fault
-            for fault in self._selection.concerning(call.op)
-            if self._selection.is_wanted(fault)
-            and (fault.trigger is Trigger.EITHER or (fault.trigger is Trigger.REFUSAL and self._holds(fault, call)))
-        ]
-
-    def _holds(self, fault: Fault, call: Call) -> bool:
-        try:
-            if not call_by_name(fault.when, call, call.args, call.kwargs):
-                return False
-            can_stand_down = fault.mended and not self._selection.is_forced(fault)
-            return not (can_stand_down and fault.mended and call_by_name(fault.mended, call, call.args, call.kwargs))
-        except GuardOnDataDependentSymNode:
-            return True  # what cannot be known counts as affected
-        except Exception as error:
-            raise CureError(f"The condition of the fault {fault.name!r} failed on {call.op}: {error!r}") from error
-
-    def _replace(self, node: Node, call: Call, lineage: _Lineage, faults: list[Fault], refusal: str | None) -> _Outcome:
+    def _replace(self, node: Node, call: Call, lineage: _Lineage, trouble: _Trouble) -> _Outcome:
         """Rungs 2 and 3, and the way down from there."""
-        reason, blamed = (faults[0].reason, faults[0].name) if faults else (str(refusal), None)
-        on_refusal = self._refusal_faults(call) if self._compiler.refuses_operators and not lineage.outside else []
-        keep_alias, declined = must_stay_a_view(node), []
         below = dataclasses.replace(lineage, calls=(*lineage.calls, _key(node, call)))
-        place = Place.OUTSIDE if lineage.outside else Place.GRAPH
-        for fault in dict.fromkeys([*faults, *on_refusal]):
-            for cure in self._selection.cures(fault, call.op):
-                try:
-                    gm = self._trace_cure(fault, cure, node, call, keep_alias)
-                    further = self._settle(gm, dataclasses.replace(below, faults=below.faults | {fault.name}), cure)
-                except Decline as decline:
-                    declined.append(f"{cure.name}: {decline}")
-                    continue
-                why, name = (fault.reason, fault.name) if fault in faults else (reason, blamed or fault.name)
-                action = f"{cure.name}. {cure.summary}".strip()
-                return _Outcome(place, report.CURED, why, action, gm, name, cure.name, further)
-        try:
-            gm = _or_decline(lambda: decompose(node, keep_alias))
-            parts = ", ".join(dict.fromkeys(names_matching(part.target)[1] for part in nodes.calls(gm.graph)))
-            further = self._settle(gm, below)
-            action = f"PyTorch's decomposition into {parts or 'nothing'}."
-            return _Outcome(place, report.DECOMPOSED, reason, action, gm, blamed, None, further)
-        except Decline as decline:
-            declined.append(f"decomposition: {decline}")
-        if keep_alias:
+        declined: dict[str, Decline] = {}
+        for replacement in self._matcher.replacements(call, trouble.faults, self._may_be_refused(lineage)):
+            made_by = below.faults | ({replacement.fault.name} if replacement.fault else set())
+            try:
+                gm = traced(replacement, node)
+                action = _described(replacement, gm)
+                further = self._settle(gm, dataclasses.replace(below, faults=made_by), replacement.cure)
+            except Decline as decline:
+                declined[f"{replacement.name}: {decline}"] = decline
+                continue
+            action += _tried(text for text, decline in declined.items() if isinstance(decline, Crash))
+            place = Place.OUTSIDE if lineage.outside else Place.GRAPH
+            return dataclasses.replace(_replaced(replacement, trouble, place, action), replacement=gm, further=further)
+        if must_stay_a_view(node):
             return _Outcome(Place.HOST)
-        tried = f" Tried {'; '.join(dict.fromkeys(declined))}."
         if lineage.outside or call.routes == _EAGER:
-            return _on_cpu(node, reason, blamed, tried)
-        return self._leave(node, call, lineage, reason, blamed, tried)
+            return _on_cpu(node, trouble, _tried(declined))
+        return self._leave(node, call, lineage, trouble, _tried(declined))
 
-    def _leave(
-        self, node: Node, call: Call, lineage: _Lineage, reason: str, fault: str | None = None, tried: str = ""
-    ) -> _Outcome:
+    def _leave(self, node: Node, call: Call, lineage: _Lineage, trouble: _Trouble, tried: str = "") -> _Outcome:
         """Rungs 4 and 5: outside the graph the node meets the eager route's faults."""
+        reason, fault = trouble.reason, trouble.blamed
         if lineage.calls:
             return _Outcome(Place.OUTSIDE, reason=reason)  # the replacement that holds it is given up
         action = "runs eagerly, outside the graph."
@@ -213,21 +192,6 @@ class Ladder:
             return eager
         action += f" There, {eager.reason}: {eager.action}"
         return dataclasses.replace(eager, kind=report.OUTSIDE, reason=reason, action=action, fault=fault or eager.fault)
-
-    def _trace_cure(self, fault: Fault, cure: Cure, node: Node, call: Call, keep_alias: bool) -> GraphModule:
-        try:
-            gm = trace(lambda args, kwargs: call_by_name(cure.function, call, args, kwargs), node, keep_alias)
-            _check_outputs_present(gm, node)
-            return gm
-        except Decline:
-            raise
-        except GuardOnDataDependentSymNode as error:
-            raise Decline("a size depends on the data") from error
-        except Exception as error:
-            if fault in self._selection.own:
-                raise CureError(f"The cure {cure.name!r} of {fault.name!r} failed on {call.op}: {error}") from error
-            # A built-in cure that meets arguments it was not written for must not cost the user the model.
-            raise _failed(error) from error
 
     def _settle(self, gm: GraphModule, lineage: _Lineage, cure: Cure | None = None) -> tuple[str, ...]:
         """Send a replacement's nodes up the ladder. All must stay where the replaced node was."""
@@ -242,7 +206,7 @@ class Ladder:
             _carry_out(gm, part, outcome)
             further += [outcome.fault, *outcome.further] if outcome.fault else outcome.further
         for part in gm.graph.nodes:
-            part.meta[_SETTLED] = True
+            part.meta[meta.SETTLED] = True
         return tuple(dict.fromkeys(further))
 
 
@@ -264,35 +228,31 @@ def _carry_out(gm: GraphModule, node: Node, outcome: _Outcome) -> None:
         splice(gm, node, outcome.replacement)
     else:
         nodes.set_place(node, outcome.place)
-        node.meta[_SETTLED] = True
+        node.meta[meta.SETTLED] = True
 
 
-def _on_cpu(node: Node, reason: str, fault: str | None, tried: str) -> _Outcome:
-    # A copy on the CPU would hide a mutation, and dropout's mask has a layout that only the NPU's kernels read.
-    if nodes.written_nodes(node) or nodes.is_collective(node) or "dropout" in operator_name(node.target):
+def _described(replacement: Replacement, gm: GraphModule) -> str:
+    if replacement.cure:
+        return f"{replacement.name}. {replacement.cure.summary}".strip()
+    parts = ", ".join(dict.fromkeys(names_matching(part.target)[1] for part in nodes.calls(gm.graph)))
+    return f"PyTorch's decomposition into {parts or 'nothing'}."
+
+
+def _tried(declined: Iterable[str]) -> str:
+    return f" Tried {listed}." if (listed := "; ".join(declined)) else ""
+
+
+def _replaced(replacement: Replacement, trouble: _Trouble, place: Place, action: str) -> _Outcome:
+    fault, cure = replacement.fault, replacement.cure and replacement.name
+    if fault is None:
+        return _Outcome(place, report.DECOMPOSED, trouble.reason, action, fault=trouble.blamed, cure=cure)
+    if fault in trouble.faults:
+        return _Outcome(place, report.CURED, fault.reason, action, fault=fault.name, cure=cure)
+    return _Outcome(place, report.CURED, trouble.reason, action, fault=trouble.blamed or fault.name, cure=cure)
+
+
+def _on_cpu(node: Node, trouble: _Trouble, tried: str) -> _Outcome:
+    reason, fault = trouble.reason, trouble.blamed
+    if nodes.written_nodes(node) or not operators.can_run_on_cpu(nodes.real_operator(node)):  # a copy hides a write
         return _Outcome(Place.OUTSIDE, report.OUTSIDE, reason, f"runs eagerly, uncured.{tried}", fault=fault)
     return _Outcome(Place.CPU, report.CPU, reason, f"runs on the CPU.{tried}", fault=fault)
-
-
-def _or_decline(attempt: Callable[[], GraphModule]) -> GraphModule:
-    try:
-        return attempt()
-    except Decline:
-        raise
-    except Exception as error:
-        raise _failed(error) from error
-
-
-def _failed(error: Exception) -> Decline:
-    report.logger.debug("A replacement could not be traced", exc_info=error)
-    return Decline(f"it failed, {first_line(error)}")
-
-
-def _check_outputs_present(gm: GraphModule, node: Node) -> None:
-    results, expected = results_of(gm), nodes.value_of(node)
-    if isinstance(results, list | tuple):
-        for user in node.users:
-            if user.target is operator.getitem and user.users:
-                index: Any = user.args[1]
-                if results[index] is None and expected[index] is not None:
-                    raise Decline(f"it leaves out output {index}, which is read")

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from fxfix.graph import layout, nodes
+from fxfix.graph import layout, meta, nodes
 from fxfix.graph.symbols import hoist_sizes, symbols_in
 from fxfix.graph.tracing import fake_mode_of, faking, fresh
 from fxfix.passes.constants import move_constants_once
@@ -101,7 +101,7 @@ def _cut(
         # The marks for parameters, static addresses and gears live on the example tensors.
         keeps_example = node in examples and (not isinstance(value, Tensor) or layout.is_contiguous(value))
         example_inputs.append(examples[node] if keeps_example else _dense_example(value, examples.get(node)))
-        copies[node].meta = {**node.meta, "val": value if keeps_example else example_inputs[-1]}
+        copies[node].meta = {**node.meta, meta.VALUE: value if keeps_example else example_inputs[-1]}
     for node in inputs:
         copies[node] = _permuted(copies[node], layout.inverse(_order(node)))
     relaid = not all(layout.is_dense_in(t, _order(n)) for n in inputs for t in nodes.tensors_in(nodes.value_of(n)))
@@ -135,7 +135,7 @@ def _add(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
     node = graph.call_function(op, args, kwargs)
     values = map_arg(args, nodes.value_of)
     with faking(fake_mode_of(values)):
-        node.meta["val"] = op(*values, **kwargs)
+        node.meta[meta.VALUE] = op(*values, **kwargs)
     return node
 
 
@@ -185,7 +185,7 @@ class _Runner:
         for index, node in enumerate(piece.outputs):
             result = self._graph.call_function(operator.getitem, (results, index))
             self._copies[node] = self._permuted(result, layout.inverse(_order(node)))
-            self._copies[node].meta["val"] = nodes.value_of(node)
+            self._copies[node].meta[meta.VALUE] = nodes.value_of(node)
 
     def finish(self) -> GraphModule:
         self.run_eagerly(self._gm.graph.find_nodes(op="output"))

@@ -71,7 +71,7 @@ class Rewriter:
     def compile(self, example_inputs: Sequence[Any]) -> Runner:
         if not self.compiler.refuses_operators:
             return self._build(example_inputs)
-        if not self.is_whole or any(node.meta.get("unbacked_bindings") for node in self.gm.graph.nodes):
+        if not self.is_whole or nodes.has_unbacked_sizes(self.gm.graph):
             self.ask_compiler()
             return self._build(example_inputs)
         try:  # converting the whole graph is the cheapest question there is: if it passes, it was also the compile

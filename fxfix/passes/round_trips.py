@@ -8,8 +8,7 @@ from torch.fx import Graph, Node
 from fxfix.graph import layout, nodes
 from fxfix.graph.nodes import Place
 from fxfix.patterns.arguments import signature
-from fxfix.patterns.faults.float64 import NARROWER
-from fxfix.patterns.faults.rank import MAX_AXES, RESHAPES
+from fxfix.patterns.operators import MAX_AXES, NARROWER, RESHAPES
 
 aten = torch.ops.aten
 

@@ -13,18 +13,13 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from fxfix.graph import layout, nodes
+from fxfix.graph import layout, meta, nodes
 from fxfix.graph.nodes import Place, is_marker
 from fxfix.graph.symbols import symbols_in
 from fxfix.patterns.fault import operator_name
+from fxfix.patterns.operators import AWAITED_MARKER, SCOPE_STEPS
 
 aten = torch.ops.aten
-_SCOPE_STEPS = {
-    "air.scope_enter.default": 1,
-    "air.scope_exit.default": -1,
-    "npu.super_kernel_scope_begin.default": 1,
-    "npu.super_kernel_scope_end.default": -1,
-}
 _COPIES = (aten.clone.default, aten.copy_.default, aten.copy.default, operator.getitem)
 
 
@@ -42,16 +37,16 @@ def is_free(node: Node) -> bool:
 
 
 def scopes(graph: Graph) -> list[list[Node]]:
-    """The runs of nodes that torchair needs in one piece: its scopes, and each record with its waits."""
+    """The runs of nodes that the compiler needs in one piece: its scopes, and each record with its waits."""
     found: list[list[Node]] = [[]]
     depth, awaited = 0, set[Node]()
     for node in graph.nodes:
         name = operator_name(node.target) if node.op == "call_function" else ""
-        depth += _SCOPE_STEPS.get(name, 0)
-        awaited = (awaited | set(node.users) if name == "air.record.default" else awaited) - {node}
+        depth += SCOPE_STEPS.get(name, 0)
+        awaited = (awaited | set(node.users) if name == AWAITED_MARKER else awaited) - {node}
         if node.op == "call_function" and (depth or awaited or found[-1]):
             # An assertion has no readers and a size needs no tensor, so neither holds the scope open.
-            is_idle = nodes.is_assertion(node) or nodes.is_size_arithmetic(node) or "val" not in node.meta
+            is_idle = nodes.is_assertion(node) or nodes.is_size_arithmetic(node) or meta.VALUE not in node.meta
             if is_marker(node) or not is_idle:
                 found[-1].append(node)
             if not depth and not awaited:

@@ -35,7 +35,7 @@ def names_matching(op: Operator) -> tuple[str, str]:
     return operator_name(op), operator_name(getattr(op, "overloadpacket", op))
 
 
-def _operator_names(ops: Operator | Sequence[Operator]) -> tuple[str, ...]:
+def operator_names(ops: Operator | Sequence[Operator]) -> tuple[str, ...]:
     listed = ops if isinstance(ops, list | tuple | set | frozenset) else [ops]
     for op in listed:
         if not isinstance(op, torch._ops.OperatorBase | torch._ops.OpOverloadPacket | str):
@@ -201,7 +201,7 @@ class Fault:
             raise OptionError(f"A fault's name must be text, not {self.name!r}.")
         if not callable(self.when):
             raise OptionError(f"`when` of the fault {self.name!r} must be a function, not {self.when!r}.")
-        self.ops = _operator_names(self.op)
+        self.ops = operator_names(self.op)
         self.scopes = (self.applies,) if isinstance(self.applies, Scope) else tuple(self.applies)
         self.sources = (self.evidence,) if isinstance(self.evidence, Evidence | str) else tuple(self.evidence)
 
@@ -218,9 +218,9 @@ class Fault:
         """Decorate a replacement for some operators. The compiler must take those in `needs` as they are."""
 
         def register(function: Function) -> Function:
-            names = _operator_names(ops)
+            names = operator_names(ops)
             self.ops += tuple(op for op in names if op not in self.ops)
-            self.cures.append(Cure(name or function.__name__, function, names, _operator_names(needs), opt_in))
+            self.cures.append(Cure(name or function.__name__, function, names, operator_names(needs), opt_in))
             return function
 
         return register

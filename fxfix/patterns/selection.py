@@ -1,10 +1,11 @@
-"""Which faults and cures are on, given the catalogue and the user's options."""
+"""Which faults, cures and lowerings are on, given the catalogue and the user's options."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from fxfix.errors import OptionError, unknown_name
-from fxfix.patterns import catalogue
+from fxfix.patterns import catalogue, released_names
 from fxfix.patterns.fault import EVERY_OPERATOR, Cure, Fault, Operator, Trigger, names_matching
+from fxfix.patterns.lowering import lowerings
 from fxfix.target import Target
 
 
@@ -18,24 +19,30 @@ class Selection:
     ) -> None:
         """`switches` are further names that `enable` and `disable` may hold."""
         self.own, self.enabled, self.disabled = tuple(own), frozenset(enable), frozenset(disable)
-        every = (*self.own, *catalogue())
+        # A release's user may have given a fault a name that a later built-in one has. Theirs takes its place.
+        names = [fault.name for fault in self.own if fault not in catalogue()]
+        every = (*self.own, *(f for f in catalogue() if f.name not in names or f.name in released_names.FAULTS))
         names = [fault.name for fault in every]
         if repeated := [fault.name for fault in self.own if names.count(fault.name) > 1]:
             raise OptionError(f"Two faults are named {repeated[0]!r}. Give yours a name of its own.")
-        valid = {*names, *(cure.name for fault in every for cure in fault.cures), *switches}
+        replacements = (*(cure for fault in every for cure in fault.cures), *lowerings())
+        valid = {*names, *(cure.name for cure in replacements), *switches}
         for name in (*enable, *disable):
-            if name not in valid:
+            if name not in valid and name not in released_names.FAMILIES and name not in released_names.RETIRED:
                 raise unknown_name("fault or cure", name, sorted(valid))
         if both := self.enabled & self.disabled:
             raise OptionError(f"{min(both)!r} is in both enable= and disable=.")
         self.faults = tuple(fault for fault in every if fault.name not in self.disabled)
+        families = {name: ops for name, ops in released_names.FAMILIES.items() if name not in names}
+        self._forced_families = {op: name for name in self.enabled for op in families.get(name, ())}
+        self._not_lowered = {op for name in self.disabled for op in families.get(name, ())}
         self._by_operator: dict[Operator, list[Fault]] = {}
 
     def concerning(self, op: Operator) -> list[Fault]:
         """The faults that name this operator, after those that concern every operator (such as a dtype's)."""
         if op not in self._by_operator:
-            names = (*names_matching(op), EVERY_OPERATOR)
-            found = [fault for fault in self.faults if any(name in fault.ops for name in names)]
+            names = {*names_matching(op), EVERY_OPERATOR}
+            found = [fault for fault in self.faults if not names.isdisjoint(fault.ops)]
             self._by_operator[op] = sorted(found, key=lambda f: (f not in self.own, EVERY_OPERATOR not in f.ops))
         return self._by_operator[op]
 
@@ -53,12 +60,22 @@ class Selection:
 
     def cures(self, fault: Fault, op: Operator) -> list[Cure]:
         """The fault's cures for this operator, with any that the user enabled first."""
-        names = names_matching(op)
-        cures = [
+        return self._chosen(fault.cures, op)
+
+    def lowerings(self, op: Operator) -> list[Cure]:
+        return [] if names_matching(op)[1] in self._not_lowered else self._chosen(lowerings(), op)
+
+    def forced_lowering(self, op: Operator) -> str | None:
+        """The name in `enable=` that asks for this operator to be lowered even where its route takes it."""
+        return self._forced_families.get(names_matching(op)[1]) if self._forced_families else None
+
+    def _chosen(self, cures: Iterable[Cure], op: Operator) -> list[Cure]:
+        names = set(names_matching(op))
+        chosen = [
             cure
-            for cure in fault.cures
-            if (not cure.ops or any(name in cure.ops for name in names))
+            for cure in cures
+            if (not cure.ops or not names.isdisjoint(cure.ops))
             and cure.name not in self.disabled
             and (not cure.opt_in or cure.name in self.enabled)
         ]
-        return sorted(cures, key=lambda cure: cure.name not in self.enabled)
+        return sorted(chosen, key=lambda cure: cure.name not in self.enabled)

@@ -44,7 +44,7 @@ def enforce(runner: Runner, gm: GraphModule, bound: Sequence[Node], record: Call
         return runner
     shapes, unchecked = ShapesSeen(gm), set[Node]()
     # Then the graph's inputs do not settle the operators' shapes.
-    always = any(node.meta.get("unbacked_bindings") for node in gm.graph.nodes)
+    always = nodes.has_unbacked_sizes(gm.graph)
 
     def cannot_check(node: Node, error: Exception) -> None:
         if node not in unchecked:

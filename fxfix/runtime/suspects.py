@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from torch.fx import Node
 
 from fxfix.failures import blamed_names, text_of
-from fxfix.graph import nodes
-from fxfix.graph.nodes import ORIGIN, Place
+from fxfix.graph import meta, nodes
+from fxfix.graph.nodes import Place
 from fxfix.passes.rewriter import Rewriter
 from fxfix.passes.schedule import is_free
 from fxfix.patterns.fault import names_matching
@@ -23,7 +23,7 @@ def _compiled(rewriter: Rewriter) -> list[Node]:
 
 def _origins(traced: TracedGraph, parts: Iterable[Node]) -> list[Node]:
     """The model's own nodes behind these, which may be parts of a cure."""
-    names = {part.meta.get(ORIGIN) for part in parts}
+    names = {part.meta.get(meta.ORIGIN) for part in parts}
     return [node for node in traced.movable if node.name in names]
 
 

@@ -10,8 +10,8 @@ from torch._dynamo.utils import get_metrics_context
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 from torch.fx import GraphModule, Node
 
-from fxfix.graph import nodes
-from fxfix.graph.nodes import ORIGIN, Place
+from fxfix.graph import meta, nodes
+from fxfix.graph.nodes import Place
 from fxfix.options import Options
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.passes.rewriter import Rewriter
@@ -34,7 +34,7 @@ class TracedGraph:
 
     def __post_init__(self) -> None:
         for node in self.gm.graph.nodes:
-            node.meta[ORIGIN] = node.name
+            node.meta[meta.ORIGIN] = node.name
         self.gm = nodes.copy_graph(self.gm)  # the one given is about to be edited
         self.example_inputs = list(self.example_inputs)
         self._contexts = TracingContext.try_get(), CompileContext.try_get()

@@ -25,7 +25,7 @@ from fxfix.compilers.inductor.proof import Unproven
 from fxfix.compilers.inductor.static import PerSignature
 from fxfix.compilers.inductor.watcher import Watcher
 from fxfix.failures import must_pass_through
-from fxfix.graph import nodes
+from fxfix.graph import meta, nodes
 from fxfix.graph.numel import annotate_numels
 from fxfix.graph.symbols import symbols_in
 from fxfix.graph.tracing import fake_mode_of, results_of
@@ -132,7 +132,7 @@ class InductorCompiler(Compiler):
     def _compile_apart(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Compiled:
         """A graph that AOTAutograd does not know: its outputs keep their strides, and its inputs their values."""
         visible = [index for index, result in enumerate(results_of(gm)) if isinstance(result, Node)]
-        gm.graph.find_nodes(op="output")[0].meta["user_visible_output_idxs"] = visible
+        gm.graph.find_nodes(op="output")[0].meta[meta.VISIBLE] = visible
         static = [i for i, given in enumerate(example_inputs) if any(given is known for known in self._static_inputs)]
         settings = {**self._settings, "static_input_idxs": static, "is_backward": False}
         if not settings.get("is_inference"):  # captured forward and backward graphs must pair up one to one

@@ -10,32 +10,30 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxfix import report
-from fxfix.graph import nodes
+from fxfix.graph import meta, nodes
 from fxfix.graph.tracing import fake_mode_of, faking, splice, trace
 from fxfix.graph.uses import must_stay_a_view
 from fxfix.options import Options
-from fxfix.patterns.arguments import call_by_name
 from fxfix.patterns.fault import EVERY_OPERATOR, INDUCTOR, Call, Fault, GeOp, names_matching, operator_name
+from fxfix.patterns.matching import Matcher
 from fxfix.target import Target
 
 _ROUTES = frozenset({INDUCTOR})
-_FINISHED = "fxfix_decomposed"
 
 
 class Decompositions:
     """`table` is inductor's, but declines the calls listed in `fallback=` and those that meet a fault."""
 
     def __init__(self, options: Options, target: Target) -> None:
-        selection = options.selection
-        live = [f for f in selection.faults if EVERY_OPERATOR not in f.ops and selection.is_live(f, target, _ROUTES)]
+        matcher = Matcher(options.selection, target)
         self.table = dict(select_decomp_table())
         self._held: set[Any] = set()
         for op in self.table:
-            names = set(names_matching(op))
-            if names.intersection(options.fallback):
+            if set(names_matching(op)).intersection(options.fallback) or options.selection.forced_lowering(op):
                 self._hold_back(op, lambda args, kwargs: True)
-            elif faults := [fault for fault in live if names.intersection(fault.ops)]:
-                self._hold_back(op, functools.partial(_meets_a_fault, op, faults, options, target))
+            # What concerns every operator concerns the parts too, and is cured there.
+            elif faults := [fault for fault in matcher.live(op, _ROUTES) if EVERY_OPERATOR not in fault.ops]:
+                self._hold_back(op, functools.partial(_meets_a_fault, op, faults, matcher))
 
     def _hold_back(self, op: Any, condition: Callable[[Any, Any], bool]) -> None:
         decomposition = self.table[op]
@@ -52,23 +50,18 @@ class Decompositions:
         """Note the nodes of AOTAutograd's graph that inductor's table has had its say on."""
         for graph in nodes.graphs_in(gm):
             for node in nodes.calls(graph.graph):
-                node.meta[_FINISHED] = node.target not in self._held
+                node.meta[meta.DECOMPOSED] = node.target not in self._held
 
 
-def _meets_a_fault(op: Any, faults: list[Fault], options: Options, target: Target, args: Any, kwargs: Any) -> bool:
+def _meets_a_fault(op: Any, faults: list[Fault], matcher: Matcher, args: Any, kwargs: Any) -> bool:
     """A forecast of what the ladder will find. Holding back too much is harmless."""
     try:
         with disable_proxy_modes_tracing():
             result = op(*args, **kwargs)
             used = (True,) * (len(result) if isinstance(result, list | tuple) else 1)
             parts = functools.partial(parts_of, op, args, kwargs)
-            call = Call(op, args, kwargs, result, used, target, _ROUTES, _ROUTES, frozenset(), parts)
-            for fault in faults:
-                mended = None if options.selection.is_forced(fault) else fault.mended
-                if call_by_name(fault.when, call, args, kwargs):
-                    if not (mended and call_by_name(mended, call, args, kwargs)):
-                        return True
-            return False
+            call = Call(op, args, kwargs, result, used, matcher.target, _ROUTES, _ROUTES, frozenset(), parts)
+            return any(matcher.holds(fault, call) for fault in faults)
     except Exception as error:  # the ladder meets it again, and says whose it is
         report.logger.debug("%s is held back, as a fault's condition failed on it", op, exc_info=error)
         return True
@@ -99,7 +92,7 @@ def decompose_remaining(gm: GraphModule) -> None:
     table = select_decomp_table()
     for graph in nodes.graphs_in(gm):
         for node in nodes.calls(graph.graph):
-            if node.target in table and not node.meta.get(_FINISHED) and not nodes.written_nodes(node):
+            if node.target in table and not node.meta.get(meta.DECOMPOSED) and not nodes.written_nodes(node):
                 call = functools.partial(_called, node.target)
                 splice(graph, node, trace(call, node, must_stay_a_view(node), table))
         graph.recompile()

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from fxfix.compilers.adapter import Job, boxed
 from fxfix.compilers.inductor.compiler import InductorCompiler
 from fxfix.compilers.inductor.decompositions import Decompositions
-from fxfix.graph import layout, nodes
+from fxfix.graph import layout, meta, nodes
 from fxfix.graph.tracing import results_of
 from fxfix.passes.protocol import Runner
 from fxfix.target import Target
@@ -53,7 +53,7 @@ def _uncacheable(code: Any) -> Runner:
 
 def _saved_orders(gm: GraphModule) -> dict[int, list[int]]:
     """The storage order of each dense output whose layout inductor may choose: those saved for the backward graph."""
-    visible = gm.graph.find_nodes(op="output")[0].meta.get("user_visible_output_idxs", ())
+    visible = gm.graph.find_nodes(op="output")[0].meta.get(meta.VISIBLE, ())
     values = (nodes.value_of(result) if isinstance(result, Node) else None for result in results_of(gm))
     return {
         index: order

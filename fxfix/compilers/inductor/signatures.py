@@ -10,11 +10,11 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
-from fxfix.graph import layout, nodes
+from fxfix.graph import layout, meta, nodes
 from fxfix.patterns.fault import operator_name
 
 _NUMBERS = (bool, int, float)
-_KEPT_META = ("stack_trace", "nn_module_stack", "original_aten", "custom", "user_visible_output_idxs")
+_KEPT_META = (meta.STACK_TRACE, meta.MODULES, "original_aten", "custom", "user_visible_output_idxs")
 
 
 class _Layout(NamedTuple):
@@ -101,7 +101,7 @@ class _Propagation(FakeTensorProp):
         n.meta = {key: n.meta[key] for key in _KEPT_META if key in n.meta}
         value = super().run_node(n)
         if is_number(value):
-            self.numbers[n] = n.meta["val"] = value
+            self.numbers[n] = n.meta[meta.VALUE] = value
         if isinstance(value, GraphModule):
             return lambda *operands: _Propagation(value, self._mode).propagate_dont_convert_inputs(*operands)
         return value

@@ -19,7 +19,7 @@ from fxfix.compilers.inductor.generator import NPU_CODEGEN, Generator, Kind
 from fxfix.compilers.inductor.launch import check_launch, repair_launch, varying_reductions
 from fxfix.compilers.inductor.multi_axis import tile_reduced_axes_only, with_padding_masked
 from fxfix.compilers.inductor.proof import Fitting, Unproven
-from fxfix.graph import nodes
+from fxfix.graph import meta, nodes
 from fxfix.private import hooked
 from fxfix.report import Event
 
@@ -140,4 +140,4 @@ def _origin(kernel: Any) -> Node | None:
     """Of the FX nodes that a kernel computes, the last that has a source line."""
     origins = {origin for node in kernel.features.scheduler_nodes() for origin in node.node.get_origins()}
     calls = [origin for origin in origins if origin.op == "call_function"]
-    return max(calls, key=lambda origin: ("stack_trace" in origin.meta, origin), default=None)
+    return max(calls, key=lambda origin: (meta.STACK_TRACE in origin.meta, origin), default=None)

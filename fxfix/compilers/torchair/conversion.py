@@ -19,11 +19,13 @@ from torch.fx.node import map_aggregate
 from fxfix import vendors
 from fxfix.compilers.torchair.ge_graph import ge_ops
 from fxfix.errors import first_line
-from fxfix.graph.nodes import MARKERS, SYMBOLIC, is_custom, unwrapped
+from fxfix.graph import meta
+from fxfix.graph.nodes import SYMBOLIC, unwrapped
 from fxfix.graph.symbols import symbolic_numbers
 from fxfix.graph.tracing import fake_mode_of, faking, fresh
 from fxfix.patterns.arguments import signature
 from fxfix.patterns.fault import GeOp, operator_name
+from fxfix.patterns.operators import is_custom, is_marker
 from fxfix.private import private
 
 aten = torch.ops.aten
@@ -51,7 +53,7 @@ class Conversions:
         )
 
     def verdict(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Verdict:
-        if operator_name(op).startswith(MARKERS):
+        if is_marker(op):
             return Verdict()  # torchair's own markers, which mean nothing alone
         key = (op, signature(args), signature(kwargs))
         if key not in self._verdicts:
@@ -93,7 +95,7 @@ def _graph_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[
     def add_input(value: Any) -> Any:
         inputs.append(value)
         node = graph.placeholder(f"input{len(inputs)}")
-        node.meta["val"] = value
+        node.meta[meta.VALUE] = value
         return node
 
     def as_node(value: Any) -> Any:

@@ -8,9 +8,9 @@ from torch.utils._pytree import tree_map
 
 from fxfix.patterns.calls import call_with
 from fxfix.patterns.fault import EVERY_OPERATOR, Call, Decline, Example, Fault, ReadInSource, Reported, names_matching
+from fxfix.patterns.operators import NARROWER
 from fxfix.patterns.toolkit import aten
 
-NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 # What dynamo makes of the arithmetic on a Python float, which it passes in as a 0-d float64 tensor on the CPU.
 _SCALAR_NAMES = (
     "_to_copy scalar_tensor add sub mul div true_divide neg abs pow square reciprocal sqrt exp log log2 floor ceil"

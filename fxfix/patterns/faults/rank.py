@@ -15,10 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxfix.patterns.calls import call_with
 from fxfix.patterns.fault import ACLNN, EVERY_OPERATOR, Call, Decline, Example, Fault, ReadInSource, names_matching
+from fxfix.patterns.operators import MAX_AXES, RESHAPES
 from fxfix.patterns.toolkit import aten, is_static
 
-MAX_AXES = 8
-RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.alias.default, aten.detach.default)
 _MAX_MATMUL_AXES = 6
 _MATMULS = (aten.matmul.default, aten.matmul_backward.default)
 _AXES_AT_ONCE = (MAX_AXES - 1) // 2  # each needs a group of untouched axes on either side

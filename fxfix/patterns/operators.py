@@ -1,0 +1,58 @@
+"""What kind of operator this is, and the few facts about the chip and its tools that the engine itself needs."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fxfix.patterns.fault import operator_name
+
+MAX_AXES = 8  # of a tensor that a kernel reads or writes
+NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}  # what a cast to each gives on the chip
+# On dense memory these run no kernel.
+RESHAPES = tuple(getattr(torch.ops.aten, name).default for name in ("view", "_unsafe_view", "alias", "detach"))
+
+_COLLECTIVE_NAMESPACES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "c10d", "_dtensor")
+_NPU_COLLECTIVE = re.compile(r"npu_define\.|npu\..*(all_?reduce|all_?gather|reduce_scatter|all_?to_?all|distribute)")
+_MARKERS = ("air.scope_", "air.record.", "air.wait.", "npu.super_kernel_scope_")
+# How a marker changes the depth of the scopes that a graph must not be cut in.
+SCOPE_STEPS = {
+    "air.scope_enter.default": 1,
+    "air.scope_exit.default": -1,
+    "npu.super_kernel_scope_begin.default": 1,
+    "npu.super_kernel_scope_end.default": -1,
+}
+AWAITED_MARKER = "air.record.default"  # its scope lasts until the last node that waits for it
+
+
+def is_composite(op: Any) -> bool:
+    """Is the operator defined by other operators?"""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return isinstance(op, torch._ops.OpOverload) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def is_custom(op: Any) -> bool:
+    return isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prims", *_COLLECTIVE_NAMESPACES)
+
+
+def is_collective(op: Any) -> bool:
+    name = operator_name(op)
+    return name.partition(".")[0] in _COLLECTIVE_NAMESPACES or bool(_NPU_COLLECTIVE.match(name))
+
+
+def is_marker(op: Any) -> bool:
+    """Is this one of torchair's scope or stream markers, which compute nothing?"""
+    return operator_name(op).startswith(_MARKERS)
+
+
+def is_random(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if "attention" in operator_name(op) and isinstance(op, torch._ops.OpOverload):
+        given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | dict(kwargs)
+        return bool(given.get("dropout_p", 0) != 0 or given.get("keep_prob", 1) != 1)
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+def can_run_on_cpu(op: Any) -> bool:
+    """A collective belongs to its device, and dropout's mask has a layout that only the NPU's kernels read."""
+    return not is_collective(op) and "dropout" not in operator_name(op)
