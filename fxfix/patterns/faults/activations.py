@@ -35,11 +35,12 @@ def broadcast_first(grad_output: Tensor, x: Tensor, min_val: float, max_val: flo
     return aten.hardtanh_backward(*torch.broadcast_tensors(grad_output.to(dtype), x.to(dtype)), min_val, max_val)
 
 
+_HALVES = (torch.float16, torch.bfloat16)
+
 GELU_EXACT = Fault(
     "gelu_exact",
-    when=lambda approximate: approximate == "none",
+    when=lambda x, approximate: approximate == "none" and x.dtype not in _HALVES,
     mended=lambda call: lowers_without(call, "Gelu", "GeluGrad"),
-    opt_in=True,  # the cure is several kernels in place of one, in every transformer
     reason="the converter ignores `approximate`, so the exact GELU runs in its tanh form, off by up to 5e-4",
     applies=Scope(routes={GE}),
     evidence=[
@@ -47,6 +48,17 @@ GELU_EXACT = Fault(
         Documented("CANN ops-nn, activation/gelu/README.md"),
     ],
     examples=[Example(F.gelu, lambda: [torch.randn(4, 9, requires_grad=True)])],
+)
+
+GELU_EXACT_HALF = Fault(
+    "gelu_exact_half",
+    when=lambda x, approximate: approximate == "none" and x.dtype in _HALVES,
+    mended=GELU_EXACT.mended,
+    opt_in=True,  # the cure is several kernels in place of one, for a difference about as small as the rounding
+    reason="in half precision too the exact GELU runs in its tanh form, off by up to 5e-4",
+    applies=Scope(routes={GE}),
+    evidence=GELU_EXACT.evidence,
+    examples=[Example(F.gelu, lambda: [torch.randn(4, 9, dtype=torch.float16, requires_grad=True)])],
 )
 
 
@@ -66,6 +78,12 @@ def gelu_backward_by_erf(grad_output: Tensor, x: Tensor, call: Call) -> Tensor:
     x = widened(x)
     density = torch.exp(x * x * -0.5) / math.sqrt(2 * math.pi)
     return (widened(grad_output) * (_normal_cdf(x) + x * density)).to(call.result.dtype)
+
+
+# Enabling a cure enables its fault, so either of the float32 names asks for the exact form in every dtype.
+for _name in ("gelu_by_erf", GELU_EXACT.name):
+    GELU_EXACT_HALF.cure_for(aten.gelu.default, name=_name)(gelu_by_erf)
+    GELU_EXACT_HALF.cure_for(aten.gelu_backward.default, name=_name)(gelu_backward_by_erf)
 
 
 SAFE_SOFTMAX = Fault(
