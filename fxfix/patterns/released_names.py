@@ -72,7 +72,17 @@ _FAMILIES = {
 FAMILIES = {name: {op if "." in op else f"aten.{op}" for op in ops.split()} for name, ops in _FAMILIES.items()}
 
 # Replacements that were deleted in favour of PyTorch's decomposition, or of another of ours. Naming one does nothing.
-RETIRED: frozenset[str] = frozenset()
+RETIRED = frozenset(
+    [
+        "all_by_any",
+        "aminmax_by_max",
+        "clamp_above",
+        "clamp_by_maximum",
+        "clamp_by_minimum",
+        "gather_blocks",
+        "take_flat",
+    ]
+)
 
 _FAULTS = (
     "relu6_grad_broadcast gelu_exact safe_softmax adaptive_pool_unconverted attention_mask_broadcast "

@@ -1,7 +1,8 @@
 """Small pieces of tensor code that many cures share."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -43,6 +44,13 @@ def table(device: torch.device, build: Callable[..., Tensor], *arguments: Hashab
 
 @functools.lru_cache(maxsize=128)
 def _built(build: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
-    with _disable_current_modes(), torch.inference_mode(False), torch.device("cpu"):
+    with for_real():
         # GE's Const copies raw storage and ignores strides, so a table must be dense and own all its bytes.
         return build(*arguments).clone(memory_format=torch.contiguous_format)
+
+
+@contextlib.contextmanager
+def for_real() -> Iterator[None]:
+    """Compute on real CPU tensors, even in the middle of a trace."""
+    with _disable_current_modes(), torch.inference_mode(False), torch.device("cpu"):
+        yield

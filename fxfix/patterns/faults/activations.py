@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfix.patterns.calls import lowers_without
-from fxfix.patterns.fault import GE, Call, Decline, Documented, Example, Fault, ReadInSource, Reported, Scope
-from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.fault import GE, Call, Documented, Example, Fault, ReadInSource, Reported, Scope
 from fxfix.patterns.toolkit import aten, widened
 
 RELU6_GRAD = Fault(
@@ -102,50 +101,3 @@ def zero_masked_rows(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> T
     """Take the softmax, and zero the rows that hold nothing but minus infinity."""
     weights = torch.softmax(x, dim, dtype)
     return weights.masked_fill(~(x != -math.inf).any(dim, keepdim=True), 0) if x.is_floating_point() else weights
-
-
-ACTIVATIONS = unconverted(
-    "activation",
-    "the gradients of SiLU, Mish and the shrinking activations, nor in older releases Mish and CELU",
-    Example(lambda x: F.silu(x) + F.mish(x), lambda: [torch.randn(4, 9, requires_grad=True)]),
-)
-
-
-@ACTIVATIONS.cure_for(aten.hardshrink_backward.default, aten.softshrink_backward.default)
-def shrink_backward(grad: Tensor, x: Tensor, lambd: float) -> Tensor:
-    """Zero the gradient where the input was shrunk to zero."""
-    return torch.where(x.abs() <= lambd, 0, grad)
-
-
-@ACTIVATIONS.cure_for(aten.silu_backward.default)
-def silu_backward(grad_output: Tensor, x: Tensor, call: Call) -> Tensor:
-    """Write out the derivative."""
-    gate = widened(x).sigmoid()
-    return (widened(grad_output) * gate * (1 + widened(x) * (1 - gate))).to(call.result.dtype)
-
-
-def _mish_gate(x: Tensor) -> Tensor:
-    return x.exp().log1p().tanh()
-
-
-@ACTIVATIONS.cure_for(aten.mish.default)
-def mish(x: Tensor) -> Tensor:
-    """Write it out, in float32."""
-    return (widened(x) * _mish_gate(widened(x))).to(x.dtype)
-
-
-@ACTIVATIONS.cure_for(aten.mish_backward.default)
-def mish_backward(grad_output: Tensor, x: Tensor, call: Call) -> Tensor:
-    """Write out the derivative."""
-    x = widened(x)
-    gate = _mish_gate(x)
-    return (widened(grad_output) * (gate + x * x.sigmoid() * (1 - gate * gate))).to(call.result.dtype)
-
-
-@ACTIVATIONS.cure_for(aten.expm1.default)
-def expm1_by_tanh(x: Tensor, call: Call) -> Tensor:
-    """Multiply tanh(x / 2) by exp(x) + 1, in which nothing cancels."""
-    if x.dtype == torch.float64:
-        raise Decline("the CPU computes float64 in one step")
-    x = widened(x.to(call.result.dtype))
-    return ((x * 0.5).tanh() * (x.exp() + 1)).to(call.result.dtype)

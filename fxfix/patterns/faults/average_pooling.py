@@ -8,13 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxfix.patterns.algorithms.windows import (
-    Windows,
-    sliding_windows,
-    spread_over_windows,
-    whole_windows_and_tail,
-    window_sums,
-)
 from fxfix.patterns.fault import (
     ACLNN,
     BEFORE_A5,
@@ -27,9 +20,9 @@ from fxfix.patterns.fault import (
     ReadInSource,
     Reported,
     Scope,
-    Trigger,
 )
-from fxfix.patterns.toolkit import along, aten, is_static, widened
+from fxfix.patterns.lowerings.average_pooling import spread_windows, sum_windows
+from fxfix.patterns.toolkit import aten, is_static, widened
 
 _FORWARD, _BACKWARD = aten.avg_pool2d.default, aten.avg_pool2d_backward.default
 _PROTOTYPE = Documented("CANN ops-nn, pooling/avg_pool_v2/op_graph/avg_pool_v2_proto.h")
@@ -83,16 +76,6 @@ AVG_POOL_HALF_PADDING = Fault(
     examples=[Example(lambda x: F.avg_pool2d(x, 3, 1, 1), lambda: [torch.ones(1, 2, 5, 5, dtype=torch.float16)])],
 )
 
-AVG_POOL_UNCONVERTED = Fault(
-    "avg_pool_unconverted",
-    op=[_FORWARD, _BACKWARD, aten.avg_pool3d.default, aten.avg_pool3d_backward.default],
-    trigger=Trigger.REFUSAL,
-    reason="torchair has no converter for 3D average pooling, and refuses some 2D calls",
-    applies=Scope(routes={GE}),
-    evidence=ReadInSource("torchair, ge_converter/aten"),
-    examples=[Example(lambda x: F.avg_pool3d(x, 3, 2, 1), lambda: [torch.randn(2, 3, 6, 7, 8, requires_grad=True)])],
-)
-
 
 def _counts_padding(call: Call) -> bool:
     lowered = call.lowered()
@@ -144,48 +127,6 @@ def pool_in_float32(x: Tensor, **rest: Any) -> Any:
     return aten.avg_pool2d(x.float(), **rest).to(x.dtype)
 
 
-def _averaged(sums: Tensor, windows: list[Windows], count_include_pad: bool, divisor_override: int | None) -> Tensor:
-    divisor: Any = divisor_override or 1
-    for axis in [] if divisor_override else windows:
-        if axis.ceil_mode or (axis.padding and not count_include_pad):
-            if axis.kernel > 1:
-                sizes = along(axis.sizes(count_include_pad, sums.device), axis.axis, sums.dim())
-                divisor = sizes if axis is windows[0] else sizes * divisor
-        elif axis.kernel > 1:
-            divisor = divisor * axis.kernel
-    if not sums.is_floating_point():
-        return torch.div(sums, divisor, rounding_mode="trunc")
-    quotient: Tensor = sums / (divisor.to(sums.dtype) if isinstance(divisor, Tensor) else divisor)
-    return quotient
-
-
-def _tiles_a_static_axis(axis: Windows) -> bool:
-    return is_static(axis.length, axis.kernel) and axis.kernel == axis.stride and axis.padding == 0
-
-
-def sum_windows(x: Tensor, count_include_pad: bool, divisor_override: int | None, **geometry: Any) -> Tensor:
-    """Sum each window, and divide by its true count."""
-    windows, sums = sliding_windows(x, **geometry), widened(x)
-    if x.is_floating_point() and not divisor_override and all(map(_tiles_a_static_axis, windows)):
-        for axis in (axis for axis in windows if not axis.is_identity):  # each count is then a plain number
-            sums = whole_windows_and_tail(sums, axis, averaged=True)
-        return sums.to(x.dtype)
-    for axis in windows:
-        sums = window_sums(sums, axis)
-    return _averaged(sums, windows, count_include_pad, divisor_override).to(x.dtype)
-
-
-def spread_windows(
-    grad_output: Tensor, x: Tensor, count_include_pad: bool, divisor_override: int | None, **geometry: Any
-) -> Tensor:
-    """Sum each window, and divide by its true count."""
-    windows = sliding_windows(x, **geometry)
-    shares = _averaged(widened(grad_output), windows, count_include_pad, divisor_override)
-    for axis in windows:
-        shares = spread_over_windows(shares, axis)
-    return shares.to(x.dtype)
-
-
-for _fault in (AVG_POOL_STRIDE, AVG_POOL_KERNEL, AVG_POOL_DIVISOR, AVG_POOL_UNCONVERTED):
+for _fault in (AVG_POOL_STRIDE, AVG_POOL_KERNEL, AVG_POOL_DIVISOR):
     _fault.cure_for(*(op for op in _fault.ops if "backward" not in op), name="window_sums")(sum_windows)
     _fault.cure_for(*(op for op in _fault.ops if "backward" in op), name="window_sums")(spread_windows)

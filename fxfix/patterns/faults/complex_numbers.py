@@ -11,14 +11,12 @@ from fxfix.patterns.fault import (
     ACLNN,
     GE,
     Call,
-    Decline,
     Documented,
     Example,
     Fault,
     ReadInSource,
     Reported,
     Scope,
-    Trigger,
 )
 from fxfix.patterns.lowerings.elementwise import hypot_scaled
 from fxfix.patterns.toolkit import aten
@@ -30,16 +28,6 @@ _ADDS = (aten.add.Tensor, aten.add.Scalar)
 def _spectrum() -> list[Tensor]:
     return [torch.randn(3, 4, dtype=torch.complex64)]
 
-
-COMPLEX_UNCONVERTED = Fault(
-    "complex_unconverted",
-    trigger=Trigger.REFUSAL,
-    reason="torchair has no converter for building a complex tensor, or for its phase or conjugate",
-    applies=Scope(routes={GE}),
-    evidence=ReadInSource("torchair, ge_converter/aten"),
-    symptoms=[r"aten\.(complex|polar|angle)\.default ge_converter is not implemented"],
-    examples=[Example(lambda size, phase: torch.polar(size, phase), lambda: [torch.rand(3, 4), torch.randn(4)])],
-)
 
 COMPLEX_MAGNITUDE = Fault(
     "complex_magnitude",
@@ -76,53 +64,6 @@ def _meets_real_operator(call: Call) -> bool:
     if call.op in _ADDS and call.kwargs.get("alpha", 1) == 1 and len(call.args) == 2:
         return False  # only a scaled sum becomes AxpyV2
     return any(tensor.is_complex() for tensor in call.tensors())
-
-
-@COMPLEX_UNCONVERTED.cure_for(aten.complex.default)
-def stack_parts(real: Tensor, imag: Tensor) -> Tensor:
-    """Stack the parts, and view them as complex."""
-    return from_parts(real, imag)
-
-
-@COMPLEX_UNCONVERTED.cure_for(aten.polar.default)
-def cosine_and_sine(abs: Tensor, angle: Tensor) -> Tensor:
-    """Scale the angle's cosine and sine."""
-    return from_parts(abs * angle.cos(), abs * angle.sin())
-
-
-@COMPLEX_UNCONVERTED.cure_for(aten._conj.default, aten._conj_physical.default)
-def negate_imaginary(x: Tensor) -> Tensor:
-    """Negate the imaginary part at once, as GE has no lazy conjugate."""
-    if not isinstance(x, Tensor):
-        raise Decline("the input is a number")
-    if not x.is_complex():
-        return x
-    real, imaginary = parts_of(x)
-    return from_parts(real, -imaginary)
-
-
-@COMPLEX_UNCONVERTED.cure_for(aten._neg_view.default)
-def negate_now(x: Tensor) -> Tensor:
-    """Negate at once. The imaginary part of a conjugate is such a lazy negation."""
-    return -x
-
-
-@COMPLEX_UNCONVERTED.cure_for(aten.full_like.default, aten.fill.Scalar, aten.new_full.default)
-def fill_with_complex(x: Tensor, call: Call, **rest: Any) -> Tensor:
-    """Use `full`, whose converter takes a complex value."""
-    value = rest.get("fill_value", rest.get("value"))
-    if not isinstance(value, complex):
-        raise Decline("the value is real")
-    return torch.full(rest.get("size", x.shape), value, dtype=call.result.dtype, device=call.result.device)
-
-
-@COMPLEX_UNCONVERTED.cure_for(aten.angle.default)
-def phase_of_parts(x: Tensor) -> Tensor:
-    """Take the arctangent of the parts."""
-    if not x.is_complex():
-        raise Decline("the input is real")
-    real, imaginary = parts_of(x)
-    return torch.atan2(imaginary, real)
 
 
 @COMPLEX_MAGNITUDE.cure_for(aten.abs.default)

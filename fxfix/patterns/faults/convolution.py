@@ -1,6 +1,6 @@
 """Convolutions, plain and transposed. On the chip a 1D convolution is a 2D one of height one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,8 +17,6 @@ from fxfix.patterns.algorithms.convolution_parts import (
     Part,
     Tiles,
     bias_gradient,
-    convolve,
-    convolve_backward,
     modest_parts,
 )
 from fxfix.patterns.fault import (
@@ -32,8 +30,8 @@ from fxfix.patterns.fault import (
     ReadInSource,
     Reported,
     Scope,
-    Trigger,
 )
+from fxfix.patterns.lowerings.convolution import by_parts, smaller_convolutions
 from fxfix.patterns.toolkit import aten, is_static
 
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
@@ -189,15 +187,6 @@ CONV_EAGER_BACKWARD = Fault(
     examples=[Example(lambda x, w: F.conv1d(x, w), lambda: _trained((1, 2, 320), (2, 2, 300)))],
 )
 
-CONV_UNCONVERTED = Fault(
-    "conv_unconverted",
-    op=_BOTH,
-    trigger=Trigger.REFUSAL,
-    reason="torchair has no converter for conv_tbc, and older releases refuse a symbolic padding",
-    applies=Scope(routes={GE}),
-    evidence=ReadInSource("torchair, ge_converter/aten/convolution.py"),
-    examples=[Example(lambda x, w, b: torch.conv_tbc(x, w, b, 1), lambda: _plain((7, 2, 3), (3, 3, 4), (4,)))],
-)
 
 CONV_LENGTH = Fault(
     "conv_length",
@@ -267,31 +256,6 @@ def _trained(*shapes: Sequence[int]) -> list[Tensor]:
     return [tensor.requires_grad_() for tensor in _plain(*shapes)]
 
 
-def _axes(x: Tensor, weight: Tensor, transposed: bool, **settings: Any) -> list[Axis]:
-    """From the last to the first."""
-    axes = []
-    for index in range(-1, 1 - x.dim(), -1):
-        size, kernel = x.shape[index], weight.shape[index]
-        stride, padding, dilation, extra = (
-            settings[name][index] for name in ("stride", "padding", "dilation", "output_padding")
-        )
-        overhang = (kernel - 1) * dilation + 1 - 2 * padding
-        long = (size - 1) * stride + overhang + extra if transposed else size
-        short = size if transposed else (size - overhang) // stride + 1
-        axes.append(Axis(index, long, short, kernel, stride, padding, dilation, extra))
-    return axes
-
-
-def _within_bounds(axes: list[Axis], transposed: bool) -> list[Part]:
-    def stands_out(axis: Axis) -> bool:
-        if not is_static(axis.padding, axis.output_padding) or not axis.is_modest or axis.padding > MAX_EXTENT:
-            return True
-        return transposed and (axis.reach - axis.padding > MAX_EXTENT or (len(axes) == 3 and axis.output_padding > 0))
-
-    # The parts meet the faults again, which takes care of any other axis.
-    return modest_parts(next(filter(stands_out, axes), axes[0]), MAX_EXTENT if transposed else None)
-
-
 def _tiled(axes: list[Axis], transposed: bool) -> list[Part]:
     axis = next(axis for axis in axes if _above(MAX_LENGTH, [axis.long]))
     if axis.is_modest and axis.reach < MAX_LENGTH // 2:
@@ -299,28 +263,18 @@ def _tiled(axes: list[Axis], transposed: bool) -> list[Part]:
     return modest_parts(axis, MAX_EXTENT if transposed else MAX_LENGTH // 2 - 1)
 
 
-def _by_parts(plan: Callable[[list[Axis], bool], list[Part]], call: Call, **arguments: Any) -> Any:
-    # These are attributes of the chip's operator, so its converter would pin them in any case.
-    arguments |= {name: [int(value) for value in arguments[name]] for name in ("stride", "dilation")}
-    arguments["groups"] = int(arguments["groups"])
-    arguments.pop("bias_sizes", None)
-    parts = plan(_axes(**arguments), arguments["transposed"])
-    return (convolve if call.op is _FORWARD else convolve_backward)(parts, **arguments)
-
-
-@CONV_STRIDE.cure
-@CONV_DILATION.cure
-@CONV_KERNEL.cure
-@CONV_PADDING.cure
-@CONV_TRANSPOSED_PADDING.cure
-@CONV_TRANSPOSED_3D.cure
-@CONV_EAGER.cure
-@CONV_EAGER_TRANSPOSED.cure
-@CONV_EAGER_BACKWARD.cure
-@CONV_UNCONVERTED.cure_for(*_BOTH)
-def smaller_convolutions(call: Call, **arguments: Any) -> Any:
-    """Pad or crop separately, move a long stride or dilation into the channels, and split a long kernel."""
-    return _by_parts(_within_bounds, call, **arguments)
+for _fault in (
+    CONV_STRIDE,
+    CONV_DILATION,
+    CONV_KERNEL,
+    CONV_PADDING,
+    CONV_TRANSPOSED_PADDING,
+    CONV_TRANSPOSED_3D,
+    CONV_EAGER,
+    CONV_EAGER_TRANSPOSED,
+    CONV_EAGER_BACKWARD,
+):
+    _fault.cure(smaller_convolutions)
 
 
 @CONV_LENGTH.cure
@@ -328,13 +282,7 @@ def smaller_convolutions(call: Call, **arguments: Any) -> Any:
 @CONV_WIDTH.cure
 def convolve_tiles(call: Call, **arguments: Any) -> Any:
     """Convolve overlapping tiles as a batch."""
-    return _by_parts(_tiled, call, **arguments)
-
-
-@CONV_UNCONVERTED.cure_for(aten.conv_tbc.default)
-def batch_first(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Tensor:
-    """Permute the axes into those of conv1d."""
-    return F.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad).permute(2, 0, 1)
+    return by_parts(_tiled, call, **arguments)
 
 
 @CONV_BACKWARD_EMPTY.cure

@@ -1,17 +1,11 @@
 """Operators that NPU inductor's own decompositions get wrong."""
 
-import functools
-import math
-
-import numpy
 import torch
 from torch import Tensor
 
-from fxfix.patterns.fault import INDUCTOR, Call, Decline, Example, Fault, ReadInSource, Scope
-from fxfix.patterns.toolkit import along, aten, widened
-
-_UNDERFLOW = 10.5  # erfc is zero in float32 from here on
-_DEGREE = 11
+from fxfix.patterns.fault import INDUCTOR, Call, Example, Fault, ReadInSource, Scope
+from fxfix.patterns.lowerings.special import erfc_by_polynomial
+from fxfix.patterns.toolkit import along, aten
 
 
 def _is_not_made_of_exp(call: Call) -> bool:
@@ -30,30 +24,7 @@ ERFC_DECOMPOSITION = Fault(
 )
 
 
-@functools.cache
-def _coefficients() -> list[float]:
-    """With t = 2 / (2 + z), log(erfc(z) / t) + z * z is smooth. This fits it in 2t - 1, highest power first."""
-    lowest = 2 / (2 + _UNDERFLOW)
-    ts = lowest + (1 - lowest) * (numpy.polynomial.chebyshev.chebpts1(64) + 1) / 2
-    logs = [math.log(math.erfc(2 / t - 2) / t) + (2 / t - 2) ** 2 for t in ts]
-    return [float(coefficient) for coefficient in numpy.polyfit(2 * ts - 1, logs, _DEGREE)]
-
-
-@ERFC_DECOMPOSITION.cure
-def erfc_by_polynomial(x: Tensor, call: Call) -> Tensor:
-    """A Gaussian times a fitted polynomial's exponential, which keeps the tail that 1 - erf(x) rounds to zero."""
-    if call.result.dtype == torch.float64:
-        raise Decline("it is accurate to float32 only")
-    x = widened(x.to(call.result.dtype))
-    z = x.abs()
-    t = 2 / (2 + z)
-    u = 2 * t - 1
-    first, second, *rest = _coefficients()
-    polynomial = first * u + second
-    for coefficient in rest:
-        polynomial = polynomial * u + coefficient
-    tail = t * torch.exp(polynomial - z * z)
-    return torch.where(x < 0, 2 - tail, tail).to(call.result.dtype)
+ERFC_DECOMPOSITION.cure(erfc_by_polynomial)
 
 
 def _can_be_called(call: Call) -> bool:

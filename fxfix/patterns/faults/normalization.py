@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fxfix.patterns.calls import lowers_without
 from fxfix.patterns.fault import BEFORE_A5, GE, Call, Example, Fault, ReadInSource, Reported, Scope, Trigger
-from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.lowerings.normalization import all_but, like_results
 from fxfix.patterns.toolkit import along, aten, widened
 
 _FUNCTIONAL = aten._native_batch_norm_legit_functional.default
@@ -55,12 +55,6 @@ BATCH_NORM_BACKWARD = Fault(
     examples=[Example(lambda x: F.instance_norm(x), lambda: [torch.randn(2, 3, 7, requires_grad=True)])],
 )
 
-NORMS = unconverted(
-    "norm",
-    "weight norm, or the batch norms that update their statistics in place",
-    Example(torch._weight_norm, lambda: [torch.randn(4, 3, 5), torch.randn(4, 1, 1)]),
-)
-
 
 def _keeps_statistics_apart(call: Call) -> bool:
     """BatchNormV3's output 1 is the running mean, and ATen's is the batch's mean."""
@@ -71,17 +65,13 @@ def _keeps_statistics_apart(call: Call) -> bool:
     return not any(op.inputs[1] in running_means for op in lowered if op.type == "NetOutput")
 
 
-def _all_but(axis: int, x: Tensor) -> list[int]:
-    return [other for other in range(x.dim()) if other != axis % x.dim()]
-
-
 def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
     return along(widened(vector), 1, x.dim())
 
 
 def _moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each channel's mean and variance, and the input less its mean."""
-    axes, x = _all_but(1, x), widened(x)
+    axes, x = all_but(1, x), widened(x)
     mean = x.mean(axes, keepdim=True)
     # A mean far above the spread is rounded by a share of that spread. What is left over has a mean that is not.
     centred = x - mean
@@ -94,17 +84,12 @@ def _scaled(centred: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor
     return y if bias is None else y + _per_channel(bias, centred)
 
 
-def _like_results(call: Call, *outputs: Tensor | None) -> list[Tensor | None]:
-    pairs = zip(outputs, call.result, strict=True)
-    return [None if output is None or like is None else output.to(like.dtype) for output, like in pairs]
-
-
 @INSTANCE_NORM.cure
 def centred_moments(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, call: Call) -> object:
     """Subtract the mean, and take the variance of what is left."""
     mean, variance, centred = _moments(x)
     invstd = (variance + eps).rsqrt()
-    return _like_results(call, _scaled(centred, invstd, weight, bias), mean.flatten(), invstd.flatten())
+    return like_results(call, _scaled(centred, invstd, weight, bias), mean.flatten(), invstd.flatten())
 
 
 @BATCH_NORM_STATISTICS.cure_for(name="centred_moments")
@@ -122,11 +107,11 @@ def centred_and_running_moments(
     """Subtract the mean, and take the variance of what is left."""
     if not training:
         outputs = aten._native_batch_norm_legit_no_training(x, weight, bias, running_mean, running_var, momentum, eps)
-        return _like_results(call, *outputs, running_mean, running_var)
+        return like_results(call, *outputs, running_mean, running_var)
     mean, variance, centred = _moments(x)
-    invstd, count = (variance + eps).rsqrt(), math.prod(x.shape[axis] for axis in _all_but(1, x))
+    invstd, count = (variance + eps).rsqrt(), math.prod(x.shape[axis] for axis in all_but(1, x))
     unbiased = variance.flatten() * count / (count - 1)
-    return _like_results(
+    return like_results(
         call,
         _scaled(centred, invstd, weight, bias),
         mean.flatten(),
@@ -139,42 +124,10 @@ def centred_and_running_moments(
 @BATCH_NORM_BACKWARD.cure_for(name="centred_moments")
 def centred_moments_backward(grad_out: Tensor, x: Tensor, weight: Tensor | None, eps: float, call: Call) -> object:
     """Take the moments again, since what the forward saved depends on whose forward ran."""
-    axes, grad = _all_but(1, x), widened(grad_out)
+    axes, grad = all_but(1, x), widened(grad_out)
     _, variance, centred = _moments(x)
     invstd = (variance + eps).rsqrt()
     normalized, count = centred * invstd, math.prod(x.shape[axis] for axis in axes)
     grad_bias, grad_weight = grad.sum(axes, keepdim=True), (grad * normalized).sum(axes, keepdim=True)
     grad_x = _scaled(grad - grad_bias / count - normalized * (grad_weight / count), invstd, weight, None)
-    return _like_results(call, grad_x, grad_weight.flatten(), grad_bias.flatten())
-
-
-@NORMS.cure_for(aten._native_batch_norm_legit.default)
-def update_afterwards(x: Tensor, running_mean: Tensor, running_var: Tensor, **rest: object) -> object:
-    """Compute the new statistics, and copy them over the old."""
-    *outputs, mean, variance = _FUNCTIONAL(x, running_mean=running_mean, running_var=running_var, **rest)
-    running_mean.copy_(mean)
-    running_var.copy_(variance)
-    return outputs
-
-
-@NORMS.cure_for(aten._weight_norm_interface.default)
-def weight_norm(v: Tensor, g: Tensor, dim: int, call: Call) -> object:
-    """Divide by the root of the sum of squares."""
-    norms = _sum_over_others(widened(v) * widened(v), dim).sqrt()
-    # For a vector PyTorch's fake kernel expects a single norm. Only the backward gets it, and that ignores it.
-    saved = norms[:1] if v.dim() == 1 and call.result[1].numel() == 1 else norms.reshape(g.shape)
-    return _like_results(call, widened(v) * (widened(g).reshape(norms.shape) / norms), saved)
-
-
-@NORMS.cure_for(aten._weight_norm_interface_backward.default)
-def weight_norm_backward(grad_w: Tensor, saved_v: Tensor, saved_g: Tensor, dim: int, call: Call) -> object:
-    """Split the gradient into its parts along the weight and across it."""
-    grad, v = widened(grad_w), widened(saved_v)
-    norms = _sum_over_others(v * v, dim).sqrt()  # the saved ones may be rounded to half precision
-    grad_g = _sum_over_others(grad * v, dim) / norms
-    grad_v = (grad - v * (grad_g / norms)) * (widened(saved_g).reshape(norms.shape) / norms)
-    return _like_results(call, grad_v, grad_g.reshape(saved_g.shape))
-
-
-def _sum_over_others(x: Tensor, axis: int) -> Tensor:
-    return x.sum(_all_but(axis, x), keepdim=True) if x.dim() > 1 else x  # an empty list of axes would mean all
+    return like_results(call, grad_x, grad_weight.flatten(), grad_bias.flatten())

@@ -1,27 +1,11 @@
-"""Padding. A circular pad needs nothing here: it reaches the graph as slices and copies."""
-
-from collections.abc import Iterator
-from typing import Any
+"""Padding."""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-from fxfix.patterns.algorithms.resampling import add_at
-from fxfix.patterns.fault import GE, Call, Decline, Example, Fault, ReadInSource, Scope, Trigger
-from fxfix.patterns.toolkit import aten, is_static, pad_axis, widened
-
-_EDGE_PADS = [f"aten.{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)]
-_FORWARDS, _BACKWARDS = [f"{op}.default" for op in _EDGE_PADS], [f"{op}_backward.default" for op in _EDGE_PADS]
-
-PAD_UNCONVERTED = Fault(
-    "pad_unconverted",
-    trigger=Trigger.REFUSAL,
-    reason="torchair has no converter for most reflecting and replicating pads, and takes constant amounts only",
-    applies=Scope(routes={GE}),
-    evidence=ReadInSource("torchair, ge_converter/aten"),
-    examples=[Example(lambda x: F.pad(x, [1, 2, 3, 0], "replicate"), lambda: [torch.randn(2, 4, 5).requires_grad_()])],
-)
+from fxfix.patterns.fault import GE, Example, Fault, ReadInSource, Scope
+from fxfix.patterns.lowerings.padding import add_to_sources, read_from_sources
+from fxfix.patterns.toolkit import aten, is_static
 
 REPLICATION_PAD_1D = Fault(
     "replication_pad_1d",
@@ -34,65 +18,5 @@ REPLICATION_PAD_1D = Fault(
 )
 
 
-def _padded_axes(amounts: list[int]) -> Iterator[tuple[int, int, int]]:
-    for index, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
-        if not (is_static(before, after) and before == after == 0):
-            yield -1 - index, before, after
-
-
-def _places(x: Tensor, axis: int, before: int, after: int) -> Tensor:
-    """Where each element of the padded axis lies in the unpadded one."""
-    return torch.arange(x.shape[axis] + before + after, device=x.device) - before
-
-
-@PAD_UNCONVERTED.cure_for(aten.constant_pad_nd.default)
-def read_past_the_ends(x: Tensor, pad: list[int], value: float) -> Tensor:
-    """Pad by one, and read that element for every place beyond the ends."""
-    if is_static(*pad):
-        raise Decline("the amounts are constant")
-    # Joining on a block of the symbolic size would compile again whenever that size is 0 or 1.
-    for axis, before, after in _padded_axes(pad):
-        if is_static(before, after):
-            x = pad_axis(x, axis, before, after, value)
-        else:
-            places = _places(x, axis, before, after).clamp(-1, x.shape[axis])
-            x = pad_axis(x, axis, 1, 1, value).index_select(axis, places + 1)
-    return x
-
-
-def _lifted(padding: list[int]) -> list[int]:
-    if not is_static(*padding) or min(padding) < 0:
-        raise Decline("MirrorPad takes constant amounts that are not negative")
-    return [*padding, 0, 0]
-
-
-@PAD_UNCONVERTED.cure_for(aten.reflection_pad1d.default, needs=[aten.reflection_pad2d.default])
-def reflect_in_2d(x: Tensor, padding: list[int]) -> Any:
-    """Reflect over a height of one, which has a converter."""
-    return aten.reflection_pad2d(x.unsqueeze(-2), _lifted(padding)).squeeze(-2)
-
-
-def _sources(call: Call, x: Tensor, axis: int, before: int, after: int) -> Tensor:
-    places, last = _places(x, axis, before, after), x.shape[axis] - 1
-    if "reflection" in call.op.name():
-        return (places.abs() - last).abs().neg() + last
-    return places.clamp(0, last)
-
-
-@PAD_UNCONVERTED.cure_for(*_FORWARDS)
-@REPLICATION_PAD_1D.cure_for(aten.replication_pad1d.default)
-def read_from_sources(x: Tensor, padding: list[int], call: Call) -> Tensor:
-    """Read each element from its reflected or nearest place."""
-    for axis, before, after in _padded_axes(padding):
-        x = x.index_select(axis, _sources(call, x, axis, before, after))
-    return x
-
-
-@PAD_UNCONVERTED.cure_for(*_BACKWARDS)
-@REPLICATION_PAD_1D.cure_for(aten.replication_pad1d_backward.default)
-def add_to_sources(grad_output: Tensor, x: Tensor, padding: list[int], call: Call) -> Tensor:
-    """Add each gradient to the place that its element was read from."""
-    grad = widened(grad_output)
-    for axis, before, after in _padded_axes(padding):
-        grad = add_at(grad, axis, _sources(call, x, axis, before, after), x.shape[axis])
-    return grad.to(x.dtype)
+REPLICATION_PAD_1D.cure_for(aten.replication_pad1d.default)(read_from_sources)
+REPLICATION_PAD_1D.cure_for(aten.replication_pad1d_backward.default)(add_to_sources)

@@ -1,9 +1,6 @@
-"""Operators that torchair has no converter for, and PyTorch no usable decomposition. One file for each family."""
+"""Operators written in others, where PyTorch has no decomposition, or a wrong or wasteful one. A file a family."""
 
-from fxfix.patterns.fault import GE, Decline, Example, Fault, ReadInSource, Scope, Trigger
-
-_MAX_GROWTH = 32  # of one temporary, over the call's inputs and outputs together
-_SMALL = 1 << 16  # elements; growth below this is harmless
+from fxfix.patterns.fault import GE, Example, Fault, ReadInSource, Scope, Trigger
 
 
 def unconverted(family: str, operators: str, *examples: Example) -> Fault:
@@ -16,9 +13,3 @@ def unconverted(family: str, operators: str, *examples: Example) -> Fault:
         evidence=ReadInSource("torchair, ge_converter/aten"),
         examples=examples,
     )
-
-
-def check_memory(temporary: int, inputs_and_outputs: int) -> None:
-    """Decline a replacement with a temporary of so many elements that the call is better off outside the graph."""
-    if temporary > _SMALL + _MAX_GROWTH * inputs_and_outputs:
-        raise Decline(f"it needs a temporary of {temporary} elements")

@@ -8,15 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfix.patterns.fault import Call, Decline, Example
-from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.fault import Call, Decline
+from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, table, widened
 
-ELEMENTWISE = unconverted(
-    "elementwise",
-    "atan2, fmod, trunc, the shifts and some other elementwise operators",
-    Example(lambda x, y: x.atan2(y).trunc(), lambda: [torch.randn(3, 4), torch.randn(4)]),
-)
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHIFTS = ("Tensor", "Tensor_Scalar", "Scalar_Tensor")
 
@@ -46,45 +41,27 @@ def _with_sign_of(magnitude: Tensor, x: Tensor) -> Tensor:
     return torch.where(_is_negative(x), -magnitude, magnitude)
 
 
-@ELEMENTWISE.cure_for(aten.clamp_max.default)
-def clamp_above(x: Tensor, max: float) -> Tensor:
-    """Use `clamp`."""
-    return x.clamp(max=max)
-
-
-@ELEMENTWISE.cure_for(aten.clamp_max.Tensor)
-def clamp_by_minimum(x: Tensor, max: Tensor) -> Tensor:
-    """Use `minimum`."""
-    return torch.minimum(x, max)
-
-
-@ELEMENTWISE.cure_for(aten.clamp_min.Tensor)
-def clamp_by_maximum(x: Tensor, min: Tensor) -> Tensor:
-    """Use `maximum`."""
-    return torch.maximum(x, min)
-
-
-@ELEMENTWISE.cure_for(aten.fmax.default)
+@lowering(aten.fmax.default)
 @_binary
 def fmax_by_where(x: Tensor, other: Tensor) -> Tensor:
     """Take the other where it is larger, or where this is NaN."""
     return torch.where((other > x) | (x != x), other, x)
 
 
-@ELEMENTWISE.cure_for(aten.fmin.default)
+@lowering(aten.fmin.default)
 @_binary
 def fmin_by_where(x: Tensor, other: Tensor) -> Tensor:
     """Take the other where it is smaller, or where this is NaN."""
     return torch.where((other < x) | (x != x), other, x)
 
 
-@ELEMENTWISE.cure_for(aten.trunc.default)
+@lowering(aten.trunc.default)
 def trunc_by_sign(x: Tensor) -> Tensor:
     """Round up below zero, and down above it."""
     return torch.where(x < 0, x.ceil(), x.floor()) if x.is_floating_point() else x
 
 
-@ELEMENTWISE.cure_for(aten.fmod.Tensor, aten.fmod.Scalar)
+@lowering(aten.fmod.Tensor, aten.fmod.Scalar)
 @_binary
 def fmod_by_remainder(x: Tensor, other: Tensor) -> Tensor:
     """Take `remainder`, and give it the sign of the dividend."""
@@ -94,13 +71,13 @@ def fmod_by_remainder(x: Tensor, other: Tensor) -> Tensor:
     return torch.where((rest != 0) & ((x < 0) != (other < 0)), rest - other, rest)
 
 
-@ELEMENTWISE.cure_for(aten.signbit.default, needs=[aten.view.dtype])
+@lowering(aten.signbit.default, needs=[aten.view.dtype])
 def signbit_by_bits(x: Tensor) -> Tensor:
     """Read the bits as an integer."""
     return (x.view(_BITS[x.element_size()]) if x.is_floating_point() else x) < 0
 
 
-@ELEMENTWISE.cure_for(aten.nextafter.default)
+@lowering(aten.nextafter.default)
 def nextafter_by_bits(x: Tensor, other: Tensor) -> Tensor:
     """Read the bits as an integer, and add or take one."""
     dtype = torch.result_type(x, other)
@@ -111,7 +88,7 @@ def nextafter_by_bits(x: Tensor, other: Tensor) -> Tensor:
     return torch.where((x != x) | (other != other), x + other, torch.where(x == other, other, stepped))
 
 
-@ELEMENTWISE.cure_for(aten.atan2.default)
+@lowering(aten.atan2.default)
 @_binary
 def atan2_by_quadrant(y: Tensor, x: Tensor) -> Tensor:
     """Take `atan` in the first quadrant, and reflect it."""
@@ -120,7 +97,7 @@ def atan2_by_quadrant(y: Tensor, x: Tensor) -> Tensor:
     return _with_sign_of(torch.where(_is_negative(x), math.pi - angle, angle), y)
 
 
-@ELEMENTWISE.cure_for(aten.angle.default)
+@lowering(aten.angle.default)
 def angle_of_real(x: Tensor, call: Call) -> Tensor:
     """Pi below zero, and otherwise zero."""
     if x.is_complex():
@@ -129,7 +106,7 @@ def angle_of_real(x: Tensor, call: Call) -> Tensor:
     return torch.where(x != x, x, (x < 0).to(x.dtype) * math.pi)
 
 
-@ELEMENTWISE.cure_for(aten.hypot.default)
+@lowering(aten.hypot.default)
 @_binary
 def hypot_scaled(x: Tensor, other: Tensor) -> Tensor:
     """Divide by the longer side before squaring, so that nothing overflows."""
@@ -138,13 +115,13 @@ def hypot_scaled(x: Tensor, other: Tensor) -> Tensor:
     return (longer * (ratio * ratio + 1).sqrt()).masked_fill(x.isinf() | other.isinf(), math.inf)
 
 
-@ELEMENTWISE.cure_for(aten.exp2.default)
+@lowering(aten.exp2.default)
 def exp2_by_pow(x: Tensor, call: Call) -> Tensor:
     """Use `pow`."""
     return torch.pow(2.0, x.to(call.result.dtype))
 
 
-@ELEMENTWISE.cure_for(aten.bitwise_xor.Tensor, aten.bitwise_xor.Scalar, aten.bitwise_xor.Scalar_Tensor)
+@lowering(aten.bitwise_xor.Tensor, aten.bitwise_xor.Scalar, aten.bitwise_xor.Scalar_Tensor)
 @_binary
 def xor_by_and_or(x: Tensor, other: Tensor) -> Tensor:
     """Either, but not both."""
@@ -160,18 +137,14 @@ def _shifted(x: Tensor, bits: Tensor, most: int, apply: Callable[[Tensor, Tensor
     return torch.where((bits < 0) | (bits > most), beyond, apply(x, powers.reshape(bits.shape)))
 
 
-@ELEMENTWISE.cure_for(
-    aten.__lshift__.Tensor, aten.__lshift__.Scalar, *(f"aten.bitwise_left_shift.{o}" for o in _SHIFTS)
-)
+@lowering(aten.__lshift__.Tensor, aten.__lshift__.Scalar, *(f"aten.bitwise_left_shift.{o}" for o in _SHIFTS))
 @_binary
 def shift_by_product(x: Tensor, bits: Tensor) -> Tensor:
     """Multiply by a power of two."""
     return _shifted(x, bits, 8 * x.element_size() - 1, torch.mul, x.new_zeros(()))
 
 
-@ELEMENTWISE.cure_for(
-    aten.__rshift__.Tensor, aten.__rshift__.Scalar, *(f"aten.bitwise_right_shift.{o}" for o in _SHIFTS)
-)
+@lowering(aten.__rshift__.Tensor, aten.__rshift__.Scalar, *(f"aten.bitwise_right_shift.{o}" for o in _SHIFTS))
 @_binary
 def shift_by_division(x: Tensor, bits: Tensor) -> Tensor:
     """Divide by a power of two, rounding down."""
@@ -179,7 +152,7 @@ def shift_by_division(x: Tensor, bits: Tensor) -> Tensor:
     return _shifted(x, bits, 8 * x.element_size() - 1 - x.is_signed(), divide, -(x < 0).to(x.dtype))
 
 
-@ELEMENTWISE.cure_for("prims.fma")  # by name: it exists once inductor is loaded, and dynamo emits it for `addcmul_`
+@lowering("prims.fma")  # by name: it exists once inductor is loaded, and dynamo emits it for `addcmul_`
 def multiply_and_add(a: Any, b: Any, c: Any) -> Any:
     """Round the product, and then add."""
     return a * b + c

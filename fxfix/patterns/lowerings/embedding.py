@@ -3,22 +3,14 @@
 import torch
 from torch import Tensor
 
-from fxfix.patterns.fault import Decline, Example
-from fxfix.patterns.lowerings import check_memory, unconverted
+from fxfix.patterns.fault import Decline
+from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, widened
 
-EMBEDDING = unconverted(
-    "embedding",
-    "max_norm, or the backward of embedding_bag",
-    Example(
-        lambda index, weight: torch.nn.functional.embedding(index, weight, max_norm=1.5),
-        lambda: [torch.tensor([[1, 4, 1], [0, 2, 2]]), torch.randn(6, 5)],
-    ),
-)
 _MEAN, _MAX = 1, 2
 
 
-@EMBEDDING.cure_for("aten.embedding_renorm.default")
+@lowering("aten.embedding_renorm.default")
 def renorm_the_rows_read(x: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
     """Scale the rows that are looked up, and write them back. Duplicates write the same row."""
     rows = widened(x[indices.flatten()])
@@ -33,7 +25,7 @@ def _bags(grad: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
     return starts.new_zeros(indices.shape[0] + 1).index_add(0, starts, torch.ones_like(starts))[:-1].cumsum(0) - 1
 
 
-@EMBEDDING.cure_for(aten._embedding_bag_backward.default)
+@lowering(aten._embedding_bag_backward.default)
 def add_each_bag_to_its_rows(
     grad: Tensor,
     indices: Tensor,
@@ -55,15 +47,13 @@ def add_each_bag_to_its_rows(
     if mode == _MAX:
         winners = maximum_indices.long().masked_fill(sizes == 0, 0)
         return total.scatter_add(0, winners, wide.masked_fill(sizes == 0, 0)).to(grad.dtype)
-    check_memory(indices.numel() * grad.shape[1], grad.numel() + indices.numel() + total.numel())
     rows = (wide / sizes if mode == _MEAN else wide).index_select(0, bags).masked_fill(shares[:, None] == 0, 0)
     rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
     return total.index_add(0, indices, rows).to(grad.dtype)
 
 
-@EMBEDDING.cure_for(aten._embedding_bag_per_sample_weights_backward.default)
+@lowering(aten._embedding_bag_per_sample_weights_backward.default)
 def row_times_its_bag(grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, padding_idx: int) -> Tensor:
     """Multiply each row that was read by its bag's gradient."""
-    check_memory(indices.numel() * grad.shape[1], grad.numel() + indices.numel() + weight.numel())
     products = widened(grad).index_select(0, _bags(grad, indices, offsets)) * weight.index_select(0, indices)
     return products.sum(1).masked_fill(indices == padding_idx, 0).to(grad.dtype)

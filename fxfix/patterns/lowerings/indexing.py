@@ -7,15 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxfix.patterns.fault import Decline, Example
-from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.fault import Decline
+from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import along, aten, widened
-
-INDEXING = unconverted(
-    "indexing",
-    "index_put and its relatives",
-    Example(lambda x, i: x[:, i], lambda: [torch.randn(3, 5, requires_grad=True), torch.tensor([4, -1, 0, 2])]),
-)
 
 
 def _wrapped(index: Tensor, size: int) -> Tensor:
@@ -62,7 +56,7 @@ def _put_by_mask(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulate:
     return torch.where(along(mask, axis, merged.dim()), updated, merged).reshape(x.shape)
 
 
-@INDEXING.cure_for(aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)
+@lowering(aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)
 def put_by_scatter(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
     """Merge the indexed axes into one, and scatter or add along it. A mask becomes a `where`."""
     given = {axis: index.to(x.device) for axis, index in enumerate(indices) if index is not None}
@@ -81,14 +75,14 @@ def put_by_scatter(x: Tensor, indices: list[Tensor | None], values: Tensor, accu
     return _put_along(x.flatten(first, axes[-1]), first, index.flatten(), values, accumulate).reshape(x.shape)
 
 
-@INDEXING.cure_for(aten.masked_scatter.default)
+@lowering(aten.masked_scatter.default)
 def masked_scatter_by_count(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """Count the true places so far, and read the source there."""
     x, mask = torch.broadcast_tensors(x, mask)
     return torch.where(mask, _next_values(source.flatten(), 0, mask.flatten()).reshape(x.shape), x)
 
 
-@INDEXING.cure_for(aten.masked_scatter_backward.default)
+@lowering(aten.masked_scatter_backward.default)
 def masked_scatter_backward_by_count(grad_output: Tensor, mask: Tensor, sizes: list[int]) -> Tensor:
     """Count the true places so far, and write the gradient there."""
     mask = mask.expand(grad_output.shape).flatten()
@@ -96,14 +90,8 @@ def masked_scatter_backward_by_count(grad_output: Tensor, mask: Tensor, sizes: l
     return slots.scatter(0, mask.cumsum(0) * mask, grad_output.flatten())[1:].reshape(sizes)
 
 
-@INDEXING.cure_for(aten.put.default)
+@lowering(aten.put.default)
 def put_flat(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     """Scatter or add into the flattened tensor."""
     flat = _wrapped(index.flatten(), x.numel())
     return _put_along(x.flatten(), 0, flat, source.flatten(), accumulate).reshape(x.shape)
-
-
-@INDEXING.cure_for(aten.take.default)
-def take_flat(x: Tensor, index: Tensor) -> Tensor:
-    """Select from the flattened tensor."""
-    return x.flatten().index_select(0, _wrapped(index.flatten(), x.numel())).reshape(index.shape)

@@ -3,16 +3,11 @@
 import torch
 from torch import Tensor
 
-from fxfix.patterns.fault import Call, Decline, Example
-from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.fault import Call, Decline
+from fxfix.patterns.lowering import lowering
 from fxfix.patterns.lowerings.scans import places_along
 from fxfix.patterns.toolkit import aten
 
-ORDERING = unconverted(
-    "ordering",
-    "stable sorts, median, kthvalue or mode",
-    Example(lambda x: x.median(1), lambda: [torch.randn(3, 5, requires_grad=True)]),
-)
 Found = tuple[Tensor, Tensor]  # values, and their indices
 
 
@@ -32,7 +27,7 @@ def _picked(ordered: Found, dim: int, place: Tensor, keepdim: bool) -> Found:
     return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
 
 
-@ORDERING.cure_for(aten.sort.stable, aten.sort.default)
+@lowering(aten.sort.stable, aten.sort.default)
 def sort_ties_by_index(x: Tensor, dim: int, descending: bool, stable: bool | None = False) -> Found:
     """Sort, and then sort each run of equal values by index, because GE's Sort is not asked to be stable."""
     if x.dim() == 0 or x.numel() == 0:
@@ -45,7 +40,7 @@ def sort_ties_by_index(x: Tensor, dim: int, descending: bool, stable: bool | Non
     return x.gather(dim, order), order
 
 
-@ORDERING.cure_for(aten.kthvalue.default)
+@lowering(aten.kthvalue.default)
 def kthvalue_by_sort(x: Tensor, k: int, dim: int, keepdim: bool) -> Found:
     """Sort, and take that place. PyTorch leaves open which index a tie gives."""
     if x.dim() == 0:
@@ -54,7 +49,7 @@ def kthvalue_by_sort(x: Tensor, k: int, dim: int, keepdim: bool) -> Found:
     return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
 
 
-@ORDERING.cure_for(aten.median.dim, aten.nanmedian.dim)
+@lowering(aten.median.dim, aten.nanmedian.dim)
 def median_by_sort(x: Tensor, dim: int, keepdim: bool, call: Call) -> Found:
     """Sort, and take the lower middle. NaN sorts last, so counting the numbers finds the first one."""
     if x.dim() == 0:
@@ -68,7 +63,7 @@ def median_by_sort(x: Tensor, dim: int, keepdim: bool, call: Call) -> Found:
     return _picked(ordered, dim, place, keepdim)
 
 
-@ORDERING.cure_for(aten.median.default, aten.nanmedian.default)
+@lowering(aten.median.default, aten.nanmedian.default)
 def median_of_all(x: Tensor, call: Call) -> Tensor:
     """Sort the flattened tensor, and take the lower middle."""
     if x.numel() != 0:
@@ -78,7 +73,7 @@ def median_of_all(x: Tensor, call: Call) -> Tensor:
     return x.new_full((), torch.nan)
 
 
-@ORDERING.cure_for(aten.mode.default)
+@lowering(aten.mode.default)
 def mode_by_sort(x: Tensor, dim: int, keepdim: bool) -> Found:
     """Sort, and take the end of the first longest run."""
     if x.dim() == 0:
@@ -90,7 +85,7 @@ def mode_by_sort(x: Tensor, dim: int, keepdim: bool) -> Found:
     return _picked(ordered, dim, lengths.cumsum(dim).gather(dim, longest) - 1, keepdim)
 
 
-@ORDERING.cure_for(aten.searchsorted.Scalar)
+@lowering(aten.searchsorted.Scalar)
 def search_for_a_tensor(sorted_sequence: Tensor, x: float, **rest: object) -> Tensor:
     """Make the number a tensor."""
     value = sorted_sequence.new_full((1,), x, dtype=torch.result_type(sorted_sequence, x))
@@ -98,7 +93,7 @@ def search_for_a_tensor(sorted_sequence: Tensor, x: float, **rest: object) -> Te
     return found[0]
 
 
-@ORDERING.cure_for(aten.bucketize.Tensor, aten.bucketize.Scalar, needs=[aten.searchsorted.Tensor])
+@lowering(aten.bucketize.Tensor, aten.bucketize.Scalar, needs=[aten.searchsorted.Tensor])
 def bucketize_by_search(x: Tensor | float, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor:
     """Use `searchsorted`."""
     if not isinstance(x, Tensor):

@@ -6,24 +6,18 @@ import string
 import torch
 from torch import Tensor
 
-from fxfix.patterns.fault import Decline, Example
-from fxfix.patterns.lowerings import check_memory, unconverted
+from fxfix.patterns.fault import Decline
+from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, is_static, table, widened
 
-PRODUCTS = unconverted(
-    "product",
-    "addbmm, bilinear or the pairwise distances",
-    Example(lambda x, y: torch.cdist(x, y, p=1), lambda: [torch.randn(4, 3, requires_grad=True), torch.randn(5, 3)]),
-)
 
-
-@PRODUCTS.cure_for(aten.addbmm.default)
+@lowering(aten.addbmm.default)
 def addbmm_as_one_product(x: Tensor, batch1: Tensor, batch2: Tensor, beta: float, alpha: float) -> Tensor:
     """Merge the batch into the summed axis."""
     return torch.addmm(x, batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), beta=beta, alpha=alpha)
 
 
-@PRODUCTS.cure_for(aten._trilinear.default)
+@lowering(aten._trilinear.default)
 def trilinear_by_two_products(
     i1: Tensor, i2: Tensor, i3: Tensor, expand1: list[int], expand2: list[int], expand3: list[int], sumdim: list[int]
 ) -> Tensor:
@@ -43,15 +37,12 @@ def trilinear_by_two_products(
         return math.prod(sizes[k] for k in name)
 
     last = min(range(3), key=lambda last: elements(kept(last)))
-    check_memory(elements(kept(last)), sum(map(elements, [*names, result])))
     pair = torch.einsum(f"{names[last - 1]},{names[last - 2]}->{kept(last)}", tensors[last - 1], tensors[last - 2])
     return torch.einsum(f"{kept(last)},{names[last]}->{result}", pair, tensors[last])
 
 
 def _differences(x1: Tensor, x2: Tensor) -> Tensor:
-    differences = widened(x1).unsqueeze(-2) - widened(x2).unsqueeze(-3)
-    check_memory(differences.numel(), x1.numel() + x2.numel() + math.prod(differences.shape[:-1]))
-    return differences
+    return widened(x1).unsqueeze(-2) - widened(x2).unsqueeze(-3)
 
 
 def _lengths(differences: Tensor, p: float) -> Tensor:
@@ -69,13 +60,13 @@ def _slopes(differences: Tensor, p: float, lengths: Tensor, grad: Tensor) -> Ten
     return (weights * (differences.abs() / lengths) ** (p - 1)).masked_fill(differences == 0, 0)
 
 
-@PRODUCTS.cure_for(aten._cdist_forward.default)
+@lowering(aten._cdist_forward.default)
 def cdist_by_broadcast(x1: Tensor, x2: Tensor, p: float) -> Tensor:
     """Take the norm of every difference, if the points have few coordinates."""
     return _lengths(_differences(x1, x2), p).to(x1.dtype)
 
 
-@PRODUCTS.cure_for(aten._cdist_backward.default)
+@lowering(aten._cdist_backward.default)
 def cdist_backward_by_broadcast(grad: Tensor, x1: Tensor, x2: Tensor, p: float, cdist: Tensor) -> Tensor:
     """Sum the slope of every difference, if the points have few coordinates."""
     return _slopes(_differences(x1, x2), p, cdist, grad).sum(-2).to(x1.dtype)
@@ -84,19 +75,17 @@ def cdist_backward_by_broadcast(grad: Tensor, x1: Tensor, x2: Tensor, p: float, 
 def _pairs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if not is_static(x.shape[0]):
         raise Decline("the number of points is symbolic")
-    pairs = math.comb(x.shape[0], 2)
-    check_memory(pairs * x.shape[1], x.numel() + pairs)
     first, second = table(x.device, torch.triu_indices, x.shape[0], x.shape[0], 1).unbind()
     return first, second, x.index_select(0, first) - x.index_select(0, second)
 
 
-@PRODUCTS.cure_for(aten._pdist_forward.default)
+@lowering(aten._pdist_forward.default)
 def pdist_by_pairs(x: Tensor, p: float) -> Tensor:
     """Take the norm of every pair's difference, if the points have few coordinates."""
     return _lengths(_pairs(x)[2], p)
 
 
-@PRODUCTS.cure_for(aten._pdist_backward.default)
+@lowering(aten._pdist_backward.default)
 def pdist_backward_by_pairs(grad: Tensor, x: Tensor, p: float, pdist: Tensor) -> Tensor:
     """Add the slope of every pair's difference to its two points, if they have few coordinates."""
     first, second, differences = _pairs(x)

@@ -6,15 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fxfix.patterns.fault import Example
-from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, is_static, widened
-
-REDUCTIONS = unconverted(
-    "reduction",
-    "the minima, most maxima and the variances",
-    Example(lambda x: x.amax(1) + x.var(1), lambda: [torch.randn(3, 5, requires_grad=True)]),
-)
 
 
 def _axes(x: Tensor, dim: Sequence[int] | int | None) -> list[int]:
@@ -33,7 +26,7 @@ def _reversed(x: Tensor) -> Tensor:
     return -x if x.is_floating_point() else -1 - x
 
 
-@REDUCTIONS.cure_for(aten.amax.default)
+@lowering(aten.amax.default)
 def amax_by_max(x: Tensor, dim: Sequence[int] | int | None, keepdim: bool) -> Tensor:
     """Take `max` along each axis in turn."""
     axes, largest = _axes(x, dim), _comparable(x)
@@ -44,39 +37,26 @@ def amax_by_max(x: Tensor, dim: Sequence[int] | int | None, keepdim: bool) -> Te
     return largest.to(x.dtype)
 
 
-@REDUCTIONS.cure_for(aten.amin.default, aten.min.default)
+@lowering(aten.amin.default, aten.min.default)
 def amin_by_max(x: Tensor, dim: Sequence[int] | int | None = None, keepdim: bool = False) -> Tensor:
     """Reverse the order of the values, and take `max`."""
     return _reversed(amax_by_max(_reversed(_comparable(x)), dim, keepdim)).to(x.dtype)
 
 
-@REDUCTIONS.cure_for(aten.min.dim)
+@lowering(aten.min.dim)
 def min_by_max(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     """Reverse the order of the values, and take `max`, which finds the same place among ties."""
     values, indices = _reversed(_comparable(x)).max(dim, keepdim)
     return _reversed(values).to(x.dtype), indices
 
 
-@REDUCTIONS.cure_for(aten.aminmax.default)
-def aminmax_by_max(x: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """Take `max` of the values, and of the values in reverse order."""
-    return amin_by_max(x, dim, keepdim), amax_by_max(x, dim, keepdim)
-
-
-@REDUCTIONS.cure_for(aten.any.dims)
+@lowering(aten.any.dims)
 def any_by_axis(x: Tensor, dim: Sequence[int] | int | None, keepdim: bool) -> Tensor:
     """Take `any` along each axis in turn."""
     found = x.bool()
     for axis in [] if dim == [] else _axes(x, dim):
         found = found.any(axis, keepdim)
     return found.to(torch.uint8) if x.dtype == torch.uint8 else found
-
-
-@REDUCTIONS.cure_for(aten.all.dim, aten.all.dims)
-def all_by_any(x: Tensor, dim: Sequence[int] | int | None, keepdim: bool) -> Tensor:
-    """All are true where none is false."""
-    every = ~any_by_axis(x.logical_not(), dim, keepdim)
-    return every.to(torch.uint8) if x.dtype == torch.uint8 else every
 
 
 def _moments(x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
@@ -89,27 +69,27 @@ def _moments(x: Tensor, dim: Sequence[int] | None, correction: float | None, kee
     return squares / freedom, mean.reshape(squares.shape)
 
 
-@REDUCTIONS.cure_for(aten.var_mean.correction, name="two_passes")
+@lowering(aten.var_mean.correction, name="two_passes")
 def var_mean(x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
     """Take the mean, and then sum the squared distances from it."""
     variance, mean = _moments(x, dim, correction, keepdim)
     return variance.to(x.dtype.to_real()), mean.to(x.dtype)
 
 
-@REDUCTIONS.cure_for(aten.std_mean.correction, name="two_passes")
+@lowering(aten.std_mean.correction, name="two_passes")
 def std_mean(x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
     """Take the mean, and then sum the squared distances from it."""
     variance, mean = _moments(x, dim, correction, keepdim)
     return variance.sqrt().to(x.dtype.to_real()), mean.to(x.dtype)
 
 
-@REDUCTIONS.cure_for(aten.var.correction, name="two_passes")
+@lowering(aten.var.correction, name="two_passes")
 def var(x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool) -> Tensor:
     """Take the mean, and then sum the squared distances from it."""
     return var_mean(x, dim, correction, keepdim)[0]
 
 
-@REDUCTIONS.cure_for(aten.std.correction, name="two_passes")
+@lowering(aten.std.correction, name="two_passes")
 def std(x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool) -> Tensor:
     """Take the mean, and then sum the squared distances from it."""
     return std_mean(x, dim, correction, keepdim)[0]

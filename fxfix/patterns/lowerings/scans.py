@@ -5,15 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fxfix.patterns.fault import Call, Example
-from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.fault import Call
+from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import along, aten, is_static, pad_axis, widened
 
-SCANS = unconverted(
-    "scan",
-    "prod, or any running reduction but cumsum",
-    Example(lambda x: x.cumprod(1), lambda: [torch.randn(3, 5)]),
-)
 Parts = Sequence[Tensor]
 
 
@@ -42,7 +37,7 @@ def _factors(x: Tensor, dtype: torch.dtype) -> Tensor:
     return widened(x.to(dtype)) if dtype != torch.bool else x.bool().int()
 
 
-@SCANS.cure_for(aten.cumprod.default)
+@lowering(aten.cumprod.default)
 def cumprod_by_doubling(x: Tensor, dim: int, call: Call) -> Tensor:
     """Multiply by the product 1, 2, 4, ... places back."""
     x = _factors(x, call.result.dtype)
@@ -51,7 +46,7 @@ def cumprod_by_doubling(x: Tensor, dim: int, call: Call) -> Tensor:
     return scan(lambda earlier, later: [earlier[0] * later[0]], [x], dim)[0].to(call.result.dtype)
 
 
-@SCANS.cure_for(aten.prod.default, aten.prod.dim_int)
+@lowering(aten.prod.default, aten.prod.dim_int)
 def prod_by_halving(x: Tensor, call: Call, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """Multiply the two halves until one element is left."""
     if dim is None or x.dim() == 0:
@@ -64,7 +59,7 @@ def prod_by_halving(x: Tensor, call: Call, dim: int | None = None, keepdim: bool
     return (x if keepdim else x.squeeze(dim)).to(call.result.dtype)
 
 
-@SCANS.cure_for(aten.cummax.default, aten.cummin.default)
+@lowering(aten.cummax.default, aten.cummin.default)
 def extreme_by_doubling(x: Tensor, dim: int, call: Call) -> Parts:
     """Compare with the extreme 1, 2, 4, ... places back. NaN wins, and so does the later of a tie."""
     beats = torch.ge if call.op is aten.cummax.default else torch.le
@@ -77,7 +72,7 @@ def extreme_by_doubling(x: Tensor, dim: int, call: Call) -> Parts:
     return scan(combine, [x, places], dim)
 
 
-@SCANS.cure_for(aten.logcumsumexp.default, aten._logcumsumexp.default)
+@lowering(aten.logcumsumexp.default, aten._logcumsumexp.default)
 def logcumsumexp_by_doubling(x: Tensor, dim: int) -> Tensor:
     """Take `logaddexp` with the total 1, 2, 4, ... places back."""
     return scan(lambda earlier, later: [torch.logaddexp(earlier[0], later[0])], [widened(x)], dim)[0].to(x.dtype)

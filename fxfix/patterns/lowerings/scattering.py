@@ -5,19 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fxfix.patterns.fault import Decline, Example
-from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.fault import Decline
+from fxfix.patterns.lowering import lowering
 from fxfix.patterns.lowerings.scans import Parts, places_along, scan
 from fxfix.patterns.toolkit import along, aten, pad_axis, widened
 
-SCATTERING = unconverted(
-    "scatter",
-    "scatter_reduce, index_reduce or the histograms",
-    Example(
-        lambda x, i, source: x.scatter_reduce(0, i, source, "mean"),
-        lambda: [torch.randn(3), torch.tensor([2, 0, 2, 2]), torch.randn(4, requires_grad=True)],
-    ),
-)
 Combine = Callable[[Tensor, Tensor], Tensor]
 _COMBINE: dict[str, Combine] = {"amax": torch.maximum, "amin": torch.minimum, "prod": torch.mul}
 
@@ -46,7 +38,7 @@ def _by_sorting(x: Tensor, dim: int, index: Tensor, src: Tensor, include_self: b
     return written.narrow(dim, 1, x.shape[dim])
 
 
-@SCATTERING.cure_for(aten.scatter_reduce.two)
+@lowering(aten.scatter_reduce.two)
 def add_or_sort(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool) -> Tensor:
     """Add for a sum or a mean. Otherwise sort the indices, reduce each run of equal ones, and scatter its total."""
     if index.numel() == 0:
@@ -62,7 +54,7 @@ def add_or_sort(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, in
     return result.reshape(x.shape).to(x.dtype)
 
 
-@SCATTERING.cure_for(aten.scatter.reduce, aten.scatter.value_reduce)
+@lowering(aten.scatter.reduce, aten.scatter.value_reduce)
 def as_scatter_reduce(
     x: Tensor, dim: int, index: Tensor, reduce: str, src: Tensor | None = None, value: float = 0
 ) -> Tensor:
@@ -71,7 +63,7 @@ def as_scatter_reduce(
     return x.scatter_reduce(dim, index, src, {"add": "sum", "multiply": "prod"}[reduce])
 
 
-@SCATTERING.cure_for(aten.index_reduce.default)
+@lowering(aten.index_reduce.default)
 def expand_the_index(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool) -> Tensor:
     """Use `scatter_reduce`, with the index repeated along the other axes."""
     source = source if source.dim() else source[None]
@@ -92,7 +84,7 @@ def _span(values: Tensor, given: list[float] | None, margin: float) -> tuple[Ten
     return low - apart, high + apart
 
 
-@SCATTERING.cure_for(aten.histc.default)
+@lowering(aten.histc.default)
 def histc_by_adding(x: Tensor, bins: int, min: float, max: float) -> Tensor:
     """Work out each element's bin, and add one there."""
     values = x.flatten() if x.dtype == torch.float64 else x.flatten().float()
@@ -100,7 +92,7 @@ def histc_by_adding(x: Tensor, bins: int, min: float, max: float) -> Tensor:
     return _counted(x, (values - low) * bins / (high - low), (values >= low) & (values <= high), bins)
 
 
-@SCATTERING.cure_for(aten.histogram.bins_tensor)
+@lowering(aten.histogram.bins_tensor)
 def histogram_by_search(x: Tensor, bins: Tensor, weight: Tensor | None, density: bool) -> tuple[Tensor, Tensor]:
     """Search the edges for each element's bin, and add its weight there."""
     if bins.shape[0] < 2:
@@ -111,7 +103,7 @@ def histogram_by_search(x: Tensor, bins: Tensor, weight: Tensor | None, density:
     return counts / counts.sum() / bins.diff() if density else counts, bins
 
 
-@SCATTERING.cure_for(aten.histogram.bin_ct)
+@lowering(aten.histogram.bin_ct)
 def histogram_by_edges(
     x: Tensor, bins: int, range: list[float] | None, weight: Tensor | None, density: bool
 ) -> tuple[Tensor, Tensor]:

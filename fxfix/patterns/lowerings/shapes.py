@@ -5,18 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from fxfix.patterns.fault import Call, Decline, Example
-from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.fault import Call, Decline
+from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, is_static
 
-SHAPES = unconverted(
-    "shape",
-    "roll, diagonal, and some other views and factories",
-    Example(lambda x: x.roll((2, -1), (0, 1)), lambda: [torch.randn(4, 5, requires_grad=True)]),
-)
 
-
-@SHAPES.cure_for(aten.roll.default)
+@lowering(aten.roll.default)
 def roll_by_slices(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
     """Swap two slices along each axis."""
     if not dims:
@@ -41,14 +35,14 @@ def _diagonal_places(x: Tensor, offset: int, dim1: int, dim2: int) -> tuple[Tens
     return x.movedim((dim1, dim2), (-2, -1)).flatten(-2), places
 
 
-@SHAPES.cure_for(aten.diagonal.default, aten.diagonal_copy.default)
+@lowering(aten.diagonal.default, aten.diagonal_copy.default)
 def diagonal_by_index(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
     """Merge the two axes, and select the diagonal's places."""
     merged, places = _diagonal_places(x, offset, dim1, dim2)
     return merged.index_select(-1, places)
 
 
-@SHAPES.cure_for(aten.diagonal_scatter.default)
+@lowering(aten.diagonal_scatter.default)
 def diagonal_by_scatter(x: Tensor, src: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
     """Merge the two axes, and scatter to the diagonal's places."""
     merged, places = _diagonal_places(x, offset, dim1, dim2)
@@ -56,13 +50,13 @@ def diagonal_by_scatter(x: Tensor, src: Tensor, offset: int, dim1: int, dim2: in
     return written.reshape(*merged.shape[:-1], x.shape[dim1], x.shape[dim2]).movedim((-2, -1), (dim1, dim2))
 
 
-@SHAPES.cure_for(aten.empty_strided.default, aten.empty_permuted.default, aten._efficientzerotensor.default)
+@lowering(aten.empty_strided.default, aten.empty_permuted.default, aten._efficientzerotensor.default)
 def plain_zeros(size: list[int], call: Call) -> Tensor:
     """Use `zeros`: GE has no strides."""
     return torch.zeros(size, dtype=call.result.dtype, device=call.result.device)
 
 
-@SHAPES.cure_for(aten.nonzero_static.default)
+@lowering(aten.nonzero_static.default)
 def nonzero_by_count(x: Tensor, size: int, fill_value: int) -> Tensor:
     """Count the true places so far, and write each one's coordinates there."""
     if x.dim() == 0 or x.numel() == 0:
@@ -74,7 +68,7 @@ def nonzero_by_count(x: Tensor, size: int, fill_value: int) -> Tensor:
     return torch.stack(coordinates, 1).masked_fill(flat[:, None] < 0, fill_value)
 
 
-@SHAPES.cure_for(aten.repeat_interleave.Tensor)
+@lowering(aten.repeat_interleave.Tensor)
 def repeat_by_count(repeats: Tensor, output_size: int | None) -> Tensor:
     """Mark where each run ends, and count the marks so far."""
     if output_size is None:

@@ -6,15 +6,10 @@ Larger ones would unroll into more nodes than a cut in the graph costs, so they 
 import torch
 from torch import Tensor
 
-from fxfix.patterns.fault import Decline, Example
-from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.fault import Decline
+from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, is_static
 
-SMALL_MATRICES = unconverted(
-    "linear_algebra",
-    "any factorisation or solver",
-    Example(lambda x: x[:, :2, :2].det(), lambda: [torch.randn(5, 3, 4)]),
-)
 _LONGEST_SIDE = 8
 
 
@@ -55,7 +50,7 @@ def _substituted(A: Tensor, B: Tensor, upper: bool, unit: bool = False) -> Tenso
     return B
 
 
-@SMALL_MATRICES.cure_for(aten.linalg_lu_factor_ex.default)
+@lowering(aten.linalg_lu_factor_ex.default)
 def lu_unrolled(A: Tensor, pivot: bool = True, check_errors: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     """Eliminate one column at a time, with partial pivoting."""
     (rows, columns), pivots = _numbered(A), []
@@ -82,7 +77,7 @@ def _identity(A: Tensor, rows: int, columns: int) -> Tensor:
     return torch.eye(rows, columns, dtype=A.dtype, device=A.device).expand(*A.shape[:-2], rows, columns)
 
 
-@SMALL_MATRICES.cure_for(aten.lu_unpack.default)
+@lowering(aten.lu_unpack.default)
 def unpack_by_swaps(
     LU_data: Tensor, LU_pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -95,13 +90,13 @@ def unpack_by_swaps(
     return P, LU_data[..., :rank].tril(-1) + _identity(LU_data, rows, rank), LU_data[..., :rank, :].triu()
 
 
-@SMALL_MATRICES.cure_for(aten.linalg_lu.default)
+@lowering(aten.linalg_lu.default)
 def factor_and_unpack(A: Tensor, pivot: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Eliminate one column at a time, and take the two triangles."""
     return unpack_by_swaps(*lu_unrolled(A, pivot)[:2])
 
 
-@SMALL_MATRICES.cure_for(aten.linalg_lu_solve.default)
+@lowering(aten.linalg_lu_solve.default)
 def substitute_twice(LU: Tensor, pivots: Tensor, B: Tensor, left: bool = True, adjoint: bool = False) -> Tensor:
     """Swap the rows, and substitute through both triangles."""
     if not left:
@@ -112,13 +107,13 @@ def substitute_twice(LU: Tensor, pivots: Tensor, B: Tensor, left: bool = True, a
     return _substituted(LU, _substituted(LU, _permuted(B, pivots), False, unit=True), True)
 
 
-@SMALL_MATRICES.cure_for(aten.linalg_solve_triangular.default)
+@lowering(aten.linalg_solve_triangular.default)
 def substitute(x: Tensor, B: Tensor, upper: bool, left: bool, unitriangular: bool) -> Tensor:
     """Solve for one row at a time."""
     return _substituted(x, B, upper, unitriangular) if left else _substituted(x.mT, B.mT, not upper, unitriangular).mT
 
 
-@SMALL_MATRICES.cure_for(aten.linalg_inv_ex.default)
+@lowering(aten.linalg_inv_ex.default)
 def solve_for_identity(A: Tensor, check_errors: bool) -> tuple[Tensor, Tensor]:
     """Eliminate one column at a time, and solve for the identity."""
     LU, pivots, info = lu_unrolled(A, check_errors=check_errors)
@@ -127,7 +122,7 @@ def solve_for_identity(A: Tensor, check_errors: bool) -> tuple[Tensor, Tensor]:
 
 # These three also return factors, of the matrix or of its transpose, depending on its strides and on the release of
 # PyTorch. A backward graph that reads those keeps the original operator.
-@SMALL_MATRICES.cure_for(aten._linalg_solve_ex.default)
+@lowering(aten._linalg_solve_ex.default)
 def factor_and_solve(A: Tensor, B: Tensor, left: bool, check_errors: bool) -> tuple[Tensor, None, None, Tensor]:
     """Eliminate one column at a time, and substitute."""
     LU, pivots, info = lu_unrolled(A, check_errors=check_errors)
@@ -141,20 +136,20 @@ def _signed_diagonal(A: Tensor) -> Tensor:
     return torch.where(pivots == _numbered(A)[1] + 1, _diagonal(LU), -_diagonal(LU))
 
 
-@SMALL_MATRICES.cure_for(aten._linalg_det.default)
+@lowering(aten._linalg_det.default)
 def det_by_elimination(A: Tensor) -> tuple[Tensor, None, None]:
     """Eliminate one column at a time, and multiply the diagonal."""
     return _signed_diagonal(A).prod(-1), None, None
 
 
-@SMALL_MATRICES.cure_for(aten._linalg_slogdet.default)
+@lowering(aten._linalg_slogdet.default)
 def slogdet_by_elimination(A: Tensor) -> tuple[Tensor, Tensor, None, None]:
     """Eliminate one column at a time, and sum the logarithms of the diagonal."""
     diagonal = _signed_diagonal(A)
     return diagonal.sign().prod(-1), diagonal.abs().log().sum(-1), None, None
 
 
-@SMALL_MATRICES.cure_for(aten.linalg_cholesky_ex.default)
+@lowering(aten.linalg_cholesky_ex.default)
 def cholesky_unrolled(x: Tensor, upper: bool, check_errors: bool) -> tuple[Tensor, Tensor]:
     """Eliminate one column at a time."""
     (rows, _), rest, columns = _numbered(x), x.mT if upper else x, []
@@ -165,7 +160,7 @@ def cholesky_unrolled(x: Tensor, upper: bool, check_errors: bool) -> tuple[Tenso
     return L.mT if upper else L, _info(~(_diagonal(L) > 0), check_errors)
 
 
-@SMALL_MATRICES.cure_for(aten.cholesky_solve.default)
+@lowering(aten.cholesky_solve.default)
 def substitute_both_ways(x: Tensor, input2: Tensor, upper: bool) -> Tensor:
     """Substitute through the factor and its transpose."""
     L = input2.mT if upper else input2

@@ -13,25 +13,21 @@ import torch
 from numpy.polynomial import Chebyshev, Polynomial
 from torch import Tensor, special
 
-from fxfix.patterns.fault import Call, Decline, Example
-from fxfix.patterns.lowerings import unconverted
-from fxfix.patterns.toolkit import aten, table
+from fxfix.patterns.fault import Call, Decline
+from fxfix.patterns.lowering import lowering
+from fxfix.patterns.toolkit import aten, for_real
 
-SPECIAL = unconverted(
-    "special_function",
-    "erfc, lgamma, digamma or the Bessel functions",
-    Example(lambda x: x.erfc(), lambda: [torch.randn(3, 4, requires_grad=True)]),
-)
 Unary = Callable[[Tensor], Tensor]
 _HIGHEST_ORDER = 6
 
 
-def _coefficients(function: Unary, middle: float, degree: int) -> Tensor:
+@functools.cache
+def _coefficients(function: Unary, middle: float, degree: int) -> list[float]:
     def on_interval(t: Any) -> Any:
         return function(middle * (1 + torch.tensor(t)) / (1 - torch.tensor(t))).numpy()
 
-    series = Chebyshev.interpolate(on_interval, degree)
-    return torch.tensor(series.convert(kind=Polynomial).coef).float()
+    with for_real():
+        return list(map(float, Chebyshev.interpolate(on_interval, degree).convert(kind=Polynomial).coef))
 
 
 def _horner(coefficients: Sequence[Any], t: Tensor) -> Tensor:
@@ -41,12 +37,7 @@ def _horner(coefficients: Sequence[Any], t: Tensor) -> Tensor:
 
 def _fitted(function: Unary, middle: float, degree: int) -> Unary:
     """`function` from zero to infinity, as a polynomial in the t that runs from -1 to 1 and is 0 at `middle`."""
-
-    def polynomial(x: Tensor) -> Tensor:
-        t, coefficients = 1 - 2 * middle / (x + middle), table(x.device, _coefficients, function, middle, degree)
-        return _horner(coefficients.unbind(), t)
-
-    return polynomial
+    return lambda x: _horner(_coefficients(function, middle, degree), 1 - 2 * middle / (x + middle))
 
 
 def _stirling(x: Tensor) -> Tensor:
@@ -76,6 +67,8 @@ def erfcx_by_polynomial(x: Tensor) -> Tensor:
     return torch.where(x < 0, 2 * (x * x).exp() - positive, positive)
 
 
+@lowering(aten.erfc.default)
+@_in_float32
 def erfc_by_polynomial(x: Tensor) -> Tensor:
     """A Gaussian times a fitted polynomial. Unlike `1 - erf`, it keeps the tail."""
     tail = (-x * x).exp() * _erfcx_rest(x.abs()) / (x.abs() + 0.5)
@@ -151,7 +144,6 @@ def spherical_j0_by_sine(x: Tensor) -> Tensor:
 
 
 for _function, _names in {
-    erfc_by_polynomial: ["erfc"],
     erfcx_by_polynomial: ["special_erfcx"],
     i0_by_polynomial: ["i0", "special_modified_bessel_i0"],
     i1_by_polynomial: ["special_i1", "special_modified_bessel_i1"],
@@ -161,10 +153,10 @@ for _function, _names in {
     digamma_by_polynomial: ["digamma"],
     spherical_j0_by_sine: ["special_spherical_bessel_j0"],
 }.items():
-    SPECIAL.cure_for(*(f"aten.{name}.default" for name in _names))(_in_float32(_function))
+    lowering(*(f"aten.{name}.default" for name in _names))(_in_float32(_function))
 
 
-@SPECIAL.cure_for(aten.polygamma.default)
+@lowering(aten.polygamma.default)
 def polygamma_by_polynomial(n: int, x: Tensor, call: Call) -> Tensor:
     """A power and a fitted polynomial at |x| + 1, shifted or reflected back."""
     if n > _HIGHEST_ORDER:

@@ -69,7 +69,8 @@ def test_shrink_gradients():
     def gradients(grad, x):
         return aten.hardshrink_backward(grad, x, 0.5), aten.softshrink_backward(grad, x, 6)
 
-    assert run(gradients, [torch.randn(4, 8), samples().detach().nan_to_num()]).faults == {"activation_unconverted"}
+    result = run(gradients, [torch.randn(4, 8), samples().detach().nan_to_num()])
+    assert {event.cure for event in result.report.events} == {"shrink_backward"}
 
 
 def test_losses_train_in_the_graph():

@@ -41,7 +41,7 @@ def test_symbolic_amounts_need_one_graph(mode):
 
     inputs = [[torch.randn(2, 5, length, requires_grad=True)] for length in (9, 13, 12, 14, 15)]
     result = run(to_multiple, *inputs, dynamic=True)
-    assert result.faults == {"pad_unconverted"}
+    assert {event.kind for event in result.report.events} == {"decomposed"}
     # PyTorch's own shape rules branch on the sign of an amount.
     assert result.dynamo_graphs <= run(to_multiple, *inputs, dynamic=True, compiler="eager").dynamo_graphs
 

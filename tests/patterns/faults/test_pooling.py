@@ -6,11 +6,10 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from eager_cures import assert_cures_equal_eager
+from eager_cures import assert_cures_equal_eager, assert_lowerings_equal_eager
 from support import run, run_plain
 
 from fxfix.patterns.faults.adaptive_pooling import ADAPTIVE_POOL_UNCONVERTED
-from fxfix.patterns.faults.max_pooling import MAX_POOL_UNCONVERTED
 
 MAX_POOLS = {"MaxPoolWithArgmaxV1", "MaxPoolGradWithArgmaxV1"}
 
@@ -52,7 +51,7 @@ def test_any_max_pool_equals_eager_with_ties_nan_and_infinity(beyond_limits):
     rng = random.Random(0)
     cases = [random_max_pool(rng, beyond_limits) for _ in range(150)]
     for pool, x in cases:
-        assert_cures_equal_eager(MAX_POOL_UNCONVERTED, pool, [x])
+        assert_lowerings_equal_eager("max_pooling", pool, [x])
     assert len(run(*together(cases[:4])).graphs) == 2
 
 
@@ -64,7 +63,7 @@ def test_used_indices_are_wrong_without_fxfix():
     x = torch.rand(2, 3, 6, 8, requires_grad=True)
     with pytest.raises(AssertionError, match="not equal"):
         run_plain(lambda x: F.max_pool2d(x, 2, return_indices=True), [x])
-    assert run(round_trip, [x]).faults == {"max_pool_indices", "max_pool_unconverted"}
+    assert run(round_trip, [x]).faults == {"max_pool_indices"}
 
 
 def test_a_pool_within_the_limits_trains_untouched():
@@ -117,12 +116,15 @@ def random_adaptive_pool(rng, kind, rank):
     return (lambda x: pool(x, size)), awkward(*shape)
 
 
-@pytest.mark.parametrize(("kind", "fault"), [("max", MAX_POOL_UNCONVERTED), ("avg", ADAPTIVE_POOL_UNCONVERTED)])
-def test_any_adaptive_pool_equals_eager(kind, fault):
+@pytest.mark.parametrize("kind", ["max", "avg"])
+def test_any_adaptive_pool_equals_eager(kind):
     rng = random.Random(kind)
     cases = [random_adaptive_pool(rng, kind, 1 + number % 3) for number in range(150)]
     for pool, x in cases:
-        assert_cures_equal_eager(fault, pool, [x])
+        if kind == "max":
+            assert_lowerings_equal_eager("max_pooling", pool, [x])
+        else:
+            assert_cures_equal_eager(ADAPTIVE_POOL_UNCONVERTED, pool, [x])
     assert len(run(*together(cases[1:3])).graphs) == 2
 
 
@@ -149,7 +151,7 @@ def test_fractional_pools_and_unpooling_equal_eager():
 
     for _ in range(20):
         inputs = [awkward(2, 3, 11, 9), awkward(2, 3, 7, 8, 9), torch.rand(2, 3, 3)]
-        assert_cures_equal_eager(MAX_POOL_UNCONVERTED, pools, inputs)
+        assert_lowerings_equal_eager("max_pooling", pools, inputs)
     run(pools, inputs)
 
 

@@ -3,11 +3,8 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from eager_cures import assert_cures_equal_eager
+from eager_cures import assert_lowerings_equal_eager
 from support import run, run_plain
-
-from fxfix.patterns.faults.grid_sampling import GRID_SAMPLE_UNCONVERTED
-from fxfix.patterns.faults.resizing import RESIZE_UNCONVERTED
 
 aten = torch.ops.aten
 MODES = [
@@ -44,7 +41,7 @@ def test_the_cure_equals_each_eager_kernel_and_its_gradient(mode, rank, antialia
         resize, x = random_resize(rng, mode, rank, antialias)
         if antialias and number % 2:
             x.data[0, 0, 0, 0] = torch.nan
-        assert_cures_equal_eager(RESIZE_UNCONVERTED, resize, [x])
+        assert_lowerings_equal_eager("resizing", resize, [x])
 
 
 @pytest.mark.parametrize("options", [{}, {"mode": "bilinear", "antialias": True}], ids=str)
@@ -99,7 +96,7 @@ def test_any_3d_grid_sample_equals_eager(mode, padding, aligned):
         grid = torch.randn(2, 3, 2, 4, 3) * 1.5
         grid[0, 0, 0, 0] = torch.tensor([1, -1, 1])
         inputs = [torch.randn(2, 3, *shape, requires_grad=True), grid.requires_grad_()]
-        assert_cures_equal_eager(GRID_SAMPLE_UNCONVERTED, sample, inputs)
+        assert_lowerings_equal_eager("grid_sampling", sample, inputs)
     if (mode, padding, aligned) == ("bilinear", "reflection", False):
         with pytest.raises(Exception, match="grid_sampler_3d"):
             run_plain(sample, inputs)

@@ -263,7 +263,7 @@ def test_a_wasteful_replacement_leaves_the_graph_instead():
 
     result = run(function, [leaf(5, 3), torch.randn(200, 200)], whole=False)
     assert result.outside == ["aten._cdist_forward.default"]
-    assert "temporary of 8000000 elements" in str(result.report)
+    assert "temporary of 32 MB" in str(result.report)
 
 
 @pytest.mark.parametrize("side", [0, 1, 3])

@@ -3,27 +3,16 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from fxfix.patterns.algorithms.overlap_add import overlap_add
 from fxfix.patterns.algorithms.resampling import add_at
 from fxfix.patterns.algorithms.windows import Windows
-from fxfix.patterns.fault import GE, Example, Fault, ReadInSource, Scope, Trigger
-from fxfix.patterns.faults.overlap_add import overlap_add
+from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, is_static, pad_axis, widened
 
-SLIDING_BLOCKS_UNCONVERTED = Fault(
-    "sliding_blocks_unconverted",
-    trigger=Trigger.REFUSAL,
-    reason="torchair has no converter for unfold, im2col or col2im",
-    applies=Scope(routes={GE}),
-    evidence=ReadInSource("torchair, ge_converter/aten"),
-    symptoms=[r"aten\.(unfold|im2col|col2im)\.default ge_converter is not implemented"],
-    examples=[Example(lambda x: F.unfold(x, 2, padding=1), lambda: [torch.randn(2, 3, 5, 6, requires_grad=True)])],
-)
 
-
-@SLIDING_BLOCKS_UNCONVERTED.cure_for(aten.unfold.default, aten.unfold_copy.default)
+@lowering(aten.unfold.default, aten.unfold_copy.default)
 def gather_frames(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     """Cut the axis into the longest pieces that no frame splits, and gather each frame's pieces."""
     if x.dim() == 0:
@@ -52,18 +41,7 @@ def _blocks(
     ]
 
 
-@SLIDING_BLOCKS_UNCONVERTED.cure_for(aten.im2col.default)
-def gather_blocks(x: Tensor, padding: list[int], **geometry: list[int]) -> Tensor:
-    """Pad the image, and gather every block's elements at once."""
-    down, across = _blocks(list(x.shape), padding=padding, **geometry)
-    rows, columns = down.positions(x.device).t(), across.positions(x.device).t()
-    places = (rows * across.length)[:, None, :, None] + columns[None, :, None, :]
-    padded = pad_axis(pad_axis(x, -1, padding[1], padding[1]), -2, padding[0], padding[0])
-    blocks = padded.flatten(-2).index_select(-1, places.flatten())
-    return blocks.reshape(*x.shape[:-3], x.shape[-3] * down.kernel * across.kernel, down.count * across.count)
-
-
-@SLIDING_BLOCKS_UNCONVERTED.cure_for(aten.col2im.default)
+@lowering(aten.col2im.default)
 def add_blocks(x: Tensor, output_size: list[int], padding: list[int], **geometry: list[int]) -> Tensor:
     """Overlap-add the blocks across, and then down."""
     down, across = _blocks(output_size, padding=padding, **geometry)

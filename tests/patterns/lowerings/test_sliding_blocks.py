@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import run, run_plain
 
 import fxfix
-from fxfix.patterns.faults.sliding_blocks import add_blocks, gather_blocks, gather_frames
+from fxfix.patterns.lowerings.sliding_blocks import add_blocks, gather_frames
 
 
 def random_blocks(rng):
@@ -39,7 +39,6 @@ def test_random_blocks_are_eagers():
     for _ in range(300):
         x, geometry = random_blocks(rng)
         blocks, size = F.unfold(x, **geometry), list(x.shape[-2:])
-        torch.testing.assert_close(gather_blocks(x, **geometry), blocks, rtol=0, atol=0)
         blocks = torch.randn_like(blocks)
         blocks.view(-1)[:1] = rng.choice([1.0, torch.nan, torch.inf])
         expected = F.fold(blocks, size, **geometry)
@@ -54,7 +53,7 @@ def test_random_blocks_convert_and_train():
         return [F.fold(F.unfold(x, **g).sin(), x.shape[-2:], **g) for x, g in zip(images, geometries, strict=True)]
 
     result = run(there_and_back, [[x.requires_grad_() for x in images]])
-    assert {event.cure for event in result.report.events} >= {"gather_blocks", "add_blocks"}
+    assert {event.cure for event in result.report.events} >= {"add_blocks"}
 
 
 def test_other_dtypes():

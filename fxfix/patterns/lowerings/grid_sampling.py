@@ -6,28 +6,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fxfix.patterns.algorithms.resampling import total
-from fxfix.patterns.fault import GE, Example, Fault, ReadInSource, Scope, Trigger
+from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, pad_axis, widened
 
 _NEAREST, _ZEROS, _REFLECTION = 1, 0, 2  # an interpolation mode, and two padding modes
-
-GRID_SAMPLE_UNCONVERTED = Fault(
-    "grid_sample_unconverted",
-    trigger=Trigger.REFUSAL,
-    reason="torchair has no converter for the gradient of a 3D grid sample",
-    applies=Scope(routes={GE}),
-    evidence=ReadInSource("torchair, ge_converter/aten"),
-    examples=[
-        Example(
-            lambda x, grid: F.grid_sample(x, grid, "nearest", align_corners=False),
-            lambda: [torch.randn(1, 2, 3, 3, 3, requires_grad=True), torch.rand(1, 2, 2, 2, 3)],
-        )
-    ],
-)
 
 
 class _Neighbour(NamedTuple):
@@ -76,7 +61,7 @@ def _corners(x: Tensor, grid: Tensor, **settings: Any) -> Iterator[tuple[Tensor,
         yield index.expand(-1, x.shape[1], -1), (w, h, d)
 
 
-@GRID_SAMPLE_UNCONVERTED.cure_for(aten.grid_sampler_3d.default)
+@lowering(aten.grid_sampler_3d.default)
 def gather_corners(x: Tensor, grid: Tensor, **settings: Any) -> Tensor:
     """Add up the weighted voxels around each point."""
     voxels, corners = pad_axis(widened(x).flatten(2), -1, 0, 1), _corners(x, grid, **settings)
@@ -84,7 +69,7 @@ def gather_corners(x: Tensor, grid: Tensor, **settings: Any) -> Tensor:
     return torch.unflatten(samples, 2, grid.shape[1:4]).to(x.dtype)
 
 
-@GRID_SAMPLE_UNCONVERTED.cure_for(aten.grid_sampler_3d_backward.default)
+@lowering(aten.grid_sampler_3d_backward.default)
 def scatter_to_corners(
     grad_output: Tensor, x: Tensor, grid: Tensor, output_mask: list[bool], **settings: Any
 ) -> tuple[Tensor | None, Tensor]:

@@ -1,0 +1,48 @@
+"""Activations and their gradients."""
+
+import torch
+from torch import Tensor
+
+from fxfix.patterns.fault import Call, Decline
+from fxfix.patterns.lowering import lowering
+from fxfix.patterns.toolkit import aten, widened
+
+
+@lowering(aten.hardshrink_backward.default, aten.softshrink_backward.default)
+def shrink_backward(grad: Tensor, x: Tensor, lambd: float) -> Tensor:
+    """Zero the gradient where the input was shrunk to zero."""
+    return torch.where(x.abs() <= lambd, 0, grad)
+
+
+@lowering(aten.silu_backward.default)
+def silu_backward(grad_output: Tensor, x: Tensor, call: Call) -> Tensor:
+    """Write out the derivative."""
+    gate = widened(x).sigmoid()
+    return (widened(grad_output) * gate * (1 + widened(x) * (1 - gate))).to(call.result.dtype)
+
+
+def _mish_gate(x: Tensor) -> Tensor:
+    return x.exp().log1p().tanh()
+
+
+@lowering(aten.mish.default)
+def mish(x: Tensor) -> Tensor:
+    """Write it out, in float32."""
+    return (widened(x) * _mish_gate(widened(x))).to(x.dtype)
+
+
+@lowering(aten.mish_backward.default)
+def mish_backward(grad_output: Tensor, x: Tensor, call: Call) -> Tensor:
+    """Write out the derivative."""
+    x = widened(x)
+    gate = _mish_gate(x)
+    return (widened(grad_output) * (gate + x * x.sigmoid() * (1 - gate * gate))).to(call.result.dtype)
+
+
+@lowering(aten.expm1.default)
+def expm1_by_tanh(x: Tensor, call: Call) -> Tensor:
+    """Multiply tanh(x / 2) by exp(x) + 1, in which nothing cancels."""
+    if x.dtype == torch.float64:
+        raise Decline("the CPU computes float64 in one step")
+    x = widened(x.to(call.result.dtype))
+    return ((x * 0.5).tanh() * (x.exp() + 1)).to(call.result.dtype)
