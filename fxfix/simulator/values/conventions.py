@@ -1,0 +1,34 @@
+"""ATen's operators whose kernels, before A5, save something else for their backward than the CPU's do."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fxfix.simulator.values.common import BEFORE_A5, aten
+from fxfix.simulator.values.registry import models
+
+
+@models("aten::native_batch_norm", families=BEFORE_A5)
+def batch_norm(eps: float, **given: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The slot for the inverse deviation holds the variance."""
+    output, mean, inverse = aten.native_batch_norm(*given.values(), eps)
+    return output, mean, inverse.pow(-2) - eps
+
+
+@models("aten::native_batch_norm_backward", families=BEFORE_A5)
+def batch_norm_backward(**given: Any) -> Any:
+    if given["train"]:
+        given["save_invstd"] = (given["save_invstd"] + given["eps"]).rsqrt()
+    return aten.native_batch_norm_backward(*given.values())
+
+
+@models("aten::max_pool2d_with_indices", families=BEFORE_A5)
+def max_pool(**given: Any) -> tuple[Tensor, None]:
+    """The indices are an int8 mask of another shape, which only the backward kernel can read."""
+    return aten.max_pool2d_with_indices(*given.values())[0], None
+
+
+@models("aten::max_pool2d_with_indices_backward", families=BEFORE_A5)
+def max_pool_backward(grad_output: Tensor, indices: Tensor, **given: Any) -> Any:
+    _, found = aten.max_pool2d_with_indices(*given.values())
+    return aten.max_pool2d_with_indices_backward(grad_output, *given.values(), found)

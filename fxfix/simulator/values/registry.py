@@ -1,0 +1,123 @@
+"""Which function gives an operator its values."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from fxfix.errors import Error, OptionError
+from fxfix.target import FAMILIES
+
+Values = Callable[..., Any]
+Function = TypeVar("Function", bound=Values)
+
+
+class NotModelled(Error, NotImplementedError):
+    """The simulator has no values for an operator with these arguments. That says nothing of a chip."""
+
+
+@dataclass(frozen=True)
+class _Model:
+    function: Values
+    ignores: Collection[str]
+    families: Collection[str]
+
+
+_built_in: dict[str, _Model] = {}
+_added: dict[str, Values] = {}
+
+
+def models(
+    *names: str, ignores: Collection[str] = (), families: Collection[str] = FAMILIES
+) -> Callable[[Function], Function]:
+    """Decorate the values of some operators, each named `npu::name` or `npu::name.overload`.
+
+    The function takes the arguments that it models, by their names in the schema, where `x` stands for `self` or
+    `input`. Those in `ignores` do not change the result. A call that sets any other raises `NotModelled`.
+    """
+
+    def add(function: Function) -> Function:
+        _built_in.update(dict.fromkeys(names, _Model(function, ignores, families)))
+        return function
+
+    return add
+
+
+def register(op: Any, function: Values) -> None:
+    """Give an operator its values, in place of any that it has.
+
+    `op` is an overload, a packet (its default overload), or a name such as `"npu::npu_mish"`. `function` is called
+    as the operator is, but with CPU tensors. It returns what the operator does, and writes where the operator writes.
+    """
+    if not isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket | str):
+        raise OptionError(f"{op!r} is not an operator. Give one such as torch.ops.npu.npu_mish, or its name.")
+    if not callable(function):
+        raise OptionError(f"The values of {op} must be a function, not {function!r}.")
+    _added[_name(op)] = function
+
+
+def values_for(op: Any, family: str | None = None) -> Values | None:
+    """A function with this overload's signature, for CPU tensors. None where there is none, or the CPU kernel serves.
+
+    A result that is None is one whose contents the kernel does not define.
+    """
+    name = _name(op)
+    if name in _added:
+        return _added[name]
+    model = _built_in.get(name)
+    if model is None or family not in (None, *model.families):
+        return None
+    return _with_signature(getattr(op, "default", op), name)
+
+
+def _name(op: Any) -> str:
+    name = str(op).removeprefix("torch.ops.").removesuffix(".default")
+    return name if "::" in name else name.replace(".", "::", 1)
+
+
+@functools.cache
+def _with_signature(op: Any, name: str) -> Values:
+    model, schema = _built_in[name], op._schema
+    taken = inspect.signature(model.function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+
+    def values(*args: Any, **kwargs: Any) -> Any:
+        named = {}
+        for index, argument in enumerate(schema.arguments):
+            value = args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
+            key = "x" if argument.name in ("self", "input") else argument.name
+            if takes_all or key in taken:
+                named[key] = value
+            elif key not in model.ignores and _is_set(value, argument.default_value):
+                raise NotModelled(_advice(name, f"its argument `{argument.name}`"))
+        try:
+            return model.function(**named)
+        except Unsupported as error:
+            raise NotModelled(_advice(name, str(error))) from None
+
+    return values
+
+
+def _is_set(value: Any, default: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() > 0
+    return value is not None and value != default and value not in ([], ())
+
+
+class Unsupported(NotModelled):
+    """Raised by a model, with the setting that it leaves out. The registry adds the operator's name and advice."""
+
+
+def require(condition: object, setting: str) -> None:
+    if not condition:
+        raise Unsupported(setting)
+
+
+def _advice(name: str, setting: str) -> str:
+    return (
+        f"The simulator cannot compute {name} with {setting}, though a chip may. To give it values, call"
+        f" fxfix.simulator.values.register({name!r}, function) with a function of CPU tensors."
+    )
