@@ -6,7 +6,7 @@ import json
 import logging
 import threading
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from fxfix.errors import FallbackWarning
 
 JSON_FORMAT = 1
 logger = logging.getLogger("fxfix")
+observers: list[Callable[["Report"], None]] = []  # each is told whenever any report of this process grows
 
 CURED, DECOMPOSED, OUTSIDE, CPU = "cured", "decomposed", "outside", "cpu"
 NOTED, UNVERIFIED, DEGRADED = "noted", "unverified", "degraded"
@@ -124,6 +125,7 @@ class Recorder:
             if warn:
                 self._warned.add((event.kind, event.operator))
         logger.info("%s", event)
+        self._tell_observers()
         if warn:
             # The event has the user's line. Any frame on the stack now would be fxfix's or PyTorch's.
             warnings.warn_explicit(str(event), FallbackWarning, "fxfix", 0)
@@ -134,3 +136,8 @@ class Recorder:
                 return
             self.report.notes.append(text)
         logger.info("%s", text)
+        self._tell_observers()
+
+    def _tell_observers(self) -> None:
+        for observer in observers:
+            observer(self.report)

@@ -1,17 +1,16 @@
 """The catalogue as plain data, for commands that must go on where `import torch` fails or crashes."""
 
-import dataclasses
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from fxfix.errors import Error, unknown_name
 from fxfix.target import Target
 from fxfix.tools.processes import WITHOUT_NPU, NoAnswer, call_fresh
 
 if TYPE_CHECKING:
-    from fxfix.patterns.fault import Fault
+    from fxfix.patterns.fault import Cure, Fault
 
 IMPORT_TIMEOUT = 180
 
@@ -43,29 +42,62 @@ class Entry:
     applies: bool  # to the target that was asked about
 
 
-def describe_catalogue(target: str) -> list[dict[str, Any]]:
-    from fxfix.patterns import catalogue
+@dataclass(frozen=True)
+class Knowledge:
+    faults: list[Entry] = field(default_factory=list)
+    lowerings: list[CureEntry] = field(default_factory=list)
+    families: list[Entry] = field(default_factory=list)  # released names, each of which stands for some lowerings
+    retired: list[str] = field(default_factory=list)  # released names that stand for nothing any more
+    decomposed: frozenset[str] = frozenset()  # the operators that PyTorch can write in others
 
-    return [dataclasses.asdict(_entry(fault, Target(target))) for fault in catalogue()]
+
+def describe(target: str) -> Knowledge:
+    from torch._decomp import decomposition_table
+
+    from fxfix.patterns import catalogue, released_names
+    from fxfix.patterns.fault import operator_name
+    from fxfix.patterns.lowering import lowerings
+
+    faults = [_entry(fault, Target(target)) for fault in catalogue()]
+    lowered = _cure_entries(lowerings(), ())
+    taken = {entry.name for entry in faults}
+    families = [_family(name, ops, lowered) for name, ops in released_names.FAMILIES.items() if name not in taken]
+    decomposed = frozenset(map(operator_name, decomposition_table))
+    return Knowledge(faults, lowered, families, sorted(released_names.RETIRED), decomposed)
+
+
+def packet_of(operator: str) -> str:
+    """`aten.sum` for `aten.sum.default`."""
+    return ".".join(operator.split(".")[:2])
+
+
+def _cure_entries(cures: Iterable["Cure"], every_operator: Sequence[str]) -> list[CureEntry]:
+    entries: dict[tuple[str, str], CureEntry] = {}
+    for cure in cures:  # a forward and a backward function may be one cure
+        entry = entries.setdefault((cure.name, cure.summary), CureEntry(cure.name, cure.summary, [], cure.opt_in))
+        entry.operators.extend(cure.ops or every_operator)
+    for entry in entries.values():
+        if set(entry.operators) == set(every_operator):
+            entry.operators.clear()
+    return list(entries.values())
+
+
+def _family(name: str, operators: Collection[str], lowerings: Sequence[CureEntry]) -> Entry:
+    reason = "a route lacks one of these operators, so a lowering or PyTorch's decomposition takes its place"
+    cures = [entry for entry in lowerings if any(packet_of(op) in operators for op in entry.operators)]
+    return Entry(name, reason, sorted(operators), ["any route"], [], cures, False, True, [], [], True)
 
 
 def _entry(fault: "Fault", target: Target) -> Entry:
     from fxfix.patterns.fault import Trigger
 
-    cures: dict[tuple[str, str], CureEntry] = {}
-    for cure in fault.cures:  # a forward and a backward function may be one cure
-        entry = cures.setdefault((cure.name, cure.summary), CureEntry(cure.name, cure.summary, [], cure.opt_in))
-        entry.operators.extend(cure.ops or fault.ops)
-    for entry in cures.values():
-        if set(entry.operators) == set(fault.ops):
-            entry.operators.clear()
     return Entry(
         fault.name,
         fault.reason,
         list(fault.ops),
         list(map(str, fault.scopes)),
         list(map(str, fault.sources)),
-        list(cures.values()),
+        _cure_entries(fault.cures, fault.ops),
         fault.opt_in,
         fault.trigger is not Trigger.CONDITION,
         list(fault.symptoms),
@@ -74,19 +106,20 @@ def _entry(fault: "Fault", target: Target) -> Entry:
     )
 
 
-def as_entries(described: Iterable[Mapping[str, Any]]) -> list[Entry]:
-    return [Entry(**{**entry, "cures": [CureEntry(**cure) for cure in entry["cures"]]}) for entry in described]
+def read_knowledge(target: Target | None = None) -> Knowledge:
+    """Every built-in fault and lowering. Unless torch is loaded already, it is imported in another process."""
+    wanted = str(target or Target())
+    if sys.modules.get("torch"):
+        return describe(wanted)
+    try:
+        knowledge: Knowledge = call_fresh(f"{__name__}:describe", [wanted], IMPORT_TIMEOUT, WITHOUT_NPU)
+    except NoAnswer as failure:
+        raise CatalogueUnavailable(f"The catalogue needs torch, and could not be loaded: {failure}") from failure
+    return knowledge
 
 
 def read_catalogue(target: Target | None = None) -> list[Entry]:
-    """Every built-in fault. Unless torch is loaded already, it is imported in another process."""
-    wanted = str(target or Target())
-    if sys.modules.get("torch"):
-        return as_entries(describe_catalogue(wanted))
-    try:
-        return as_entries(call_fresh(f"{__name__}:describe_catalogue", [wanted], IMPORT_TIMEOUT, WITHOUT_NPU))
-    except NoAnswer as failure:
-        raise CatalogueUnavailable(f"The catalogue needs torch, and could not be loaded: {failure}") from failure
+    return read_knowledge(target).faults
 
 
 def named(entries: Sequence[Entry], names: Iterable[str]) -> list[Entry]:

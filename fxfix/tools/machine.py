@@ -5,17 +5,9 @@ import importlib.metadata
 import importlib.util
 import re
 from dataclasses import dataclass, field
-from typing import Any
 
 from fxfix.target import Target, ask_torch_npu
-from fxfix.tools.entries import (
-    IMPORT_TIMEOUT,
-    CatalogueUnavailable,
-    Entry,
-    as_entries,
-    describe_catalogue,
-    read_catalogue,
-)
+from fxfix.tools.entries import IMPORT_TIMEOUT, CatalogueUnavailable, Entry, describe, read_catalogue
 from fxfix.tools.processes import NoAnswer, call_fresh
 
 
@@ -49,11 +41,11 @@ def has_torch_npu() -> bool:
 
 def inspect_machine() -> Machine:
     try:
-        seen = call_fresh(f"{__name__}:look_around", [], IMPORT_TIMEOUT)
+        seen: Machine = call_fresh(f"{__name__}:look_around", [], IMPORT_TIMEOUT)
     except NoAnswer as failure:
         machine = Machine(_installed("torch"), _installed("torch-npu"), import_failure=str(failure))
     else:
-        return Machine(**{**seen, "catalogue": as_entries(seen["catalogue"])})
+        return seen
     try:
         machine.catalogue = read_catalogue(machine.target)  # it may be only torch_npu that fails
     except CatalogueUnavailable as error:
@@ -61,17 +53,13 @@ def inspect_machine() -> Machine:
     return machine
 
 
-def look_around() -> dict[str, Any]:
+def look_around() -> Machine:
     torch = importlib.import_module("torch")
     torch_npu = importlib.import_module("torch_npu") if has_torch_npu() else None
     chip, release = ask_torch_npu()
-    return {
-        "torch": str(torch.__version__),
-        "torch_npu": getattr(torch_npu, "__version__", None) or _installed("torch-npu"),
-        "chip": chip,
-        "release": release,
-        "catalogue": describe_catalogue(str(Target.from_machine(chip, release))),
-    }
+    version = getattr(torch_npu, "__version__", None) or _installed("torch-npu")
+    faults = describe(str(Target.from_machine(chip, release))).faults
+    return Machine(str(torch.__version__), version and str(version), chip, release, catalogue=faults)
 
 
 def _installed(distribution: str) -> str | None:

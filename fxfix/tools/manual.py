@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from fxfix.target import Target
-from fxfix.tools.entries import CureEntry, Entry
+from fxfix.tools.entries import CureEntry, Entry, Knowledge, packet_of
 from fxfix.tools.explain.signs import Sign
-from fxfix.tools.layout import columns, count, labelled, paragraphs
+from fxfix.tools.layout import columns, count, labelled, paragraphs, wrapped
 
 PAGE_COMMAND = "fxfix faults --markdown > docs/faults.md"
-_MAX_CURES = 5  # a family of missing converters has dozens
+_MAX_CURES = 5
 _NO_CURE = "None: the node is decomposed, leaves the graph, or goes to the CPU."
 
 _INTRODUCTION = f"""\
@@ -28,7 +28,7 @@ None was confirmed on an NPU by this project. This page is generated: `{PAGE_COM
 | read in source | seen in the vendor's source code |
 | opt-in | off until its name is in `enable=[...]`; `disable=[...]` switches off any fault or cure |
 
-Cures are tried in order. Where none fits, fxfix tries PyTorch's decomposition, then runs the node outside the graph,
+Cures are tried in order. Where none fits, fxfix tries a [lowering](#lowerings), then runs the node outside the graph,
 or on the CPU if the `aclnn` route is faulty too. Operators are in the `aten` namespace unless another is named.
 
 Two kinds of fault are not about one operator, and so are not listed below: launch sizes that NPU inductor freezes
@@ -50,12 +50,48 @@ converters that users write, and perhaps from CANN's closed fusion passes, which
 
 ## Catalogue"""
 
+_LOWERINGS = """\
+## Lowerings
 
-def listing(entries: Sequence[Entry], target: Target | None) -> str:
+A lowering writes an operator in other operators. It has no condition: any route that lacks the operator may use it.
+fxfix has one only where PyTorch's own decomposition is missing, wrong or wasteful. `disable=[...]` takes their names.
+"""
+_FAMILIES = """\
+These names stand for the lowerings of several operators at once, in `enable=`, `disable=` and `fxfix faults NAME`:"""
+
+
+def listing(knowledge: Knowledge, target: Target | None) -> str:
+    entries = knowledge.faults
     shown = [entry for entry in entries if entry.applies]
     rows = [(entry.name, f"{'(opt-in) ' * entry.opt_in}{entry.reason}") for entry in shown]
     total = f"{len(shown)} of {count(len(entries), 'fault')} apply to {target}" if target else count(len(rows), "fault")
-    return paragraphs(columns(rows), f"{total}. `fxfix faults NAME` shows one in full.")
+    lowered = sorted({packet_of(op).removeprefix("aten.") for entry in knowledge.lowerings for op in entry.operators})
+    return paragraphs(
+        columns(rows),
+        f"Operators with a lowering, for any route that lacks them:\n{wrapped(lowered)}",
+        f"{total}. `fxfix faults NAME` shows one in full, and `fxfix faults --lowerings` lists the lowerings.",
+    )
+
+
+def lowering_table(lowerings: Sequence[CureEntry]) -> str:
+    rows = [(entry.name + _opt_in(entry), _short(entry.operators)) for entry in lowerings]
+    closing = f"{count(len(rows), 'lowering')}. `fxfix faults NAME` shows one in full."
+    return paragraphs(columns([("lowering", "operators"), *rows]), closing)
+
+
+def cure_in_full(cure: CureEntry, fault: Entry | None) -> str:
+    rows = [
+        ("what", f"a cure of {fault.name}" if fault else "a lowering, for any route that lacks the operator"),
+        ("operators", ", ".join(cure.operators or (fault.operators if fault else ())).replace("*", "any")),
+        ("opt-in", f'yes: enable=["{cure.name}"]' if cure.opt_in else "no"),
+        ("how", cure.summary),
+    ]
+    return f"{cure.name}\n{labelled(rows)}"
+
+
+def retired(name: str) -> str:
+    why = "PyTorch's decomposition, or another lowering, does its work. enable= and disable= still take the name."
+    return f"{name}\n{labelled([('retired', why)])}"
 
 
 def in_full(entry: Entry, target: Target | None) -> str:
@@ -86,8 +122,16 @@ def cures_in_brief(entry: Entry) -> str:
     return " ".join(f"`{cure.name}`{_opt_in(cure)}: {cure.summary}" for cure in entry.cures) or _NO_CURE
 
 
-def page(entries: Sequence[Entry]) -> str:
-    return paragraphs(_INTRODUCTION, *map(_section, entries))
+def page(knowledge: Knowledge) -> str:
+    table = ["| Lowering | Operators | How |", "|---|---|---|", *map(_row, knowledge.lowerings)]
+    families = ", ".join(f"`{entry.name}`" for entry in knowledge.families)
+    sections = map(_section, knowledge.faults)
+    return paragraphs(_INTRODUCTION, *sections, "\n".join([_LOWERINGS, *table]), f"{_FAMILIES}\n{families}.")
+
+
+def _row(lowering: CureEntry) -> str:
+    how = lowering.summary.replace("|", r"\|")
+    return f"| `{lowering.name}`{_opt_in(lowering)} | {_short(lowering.operators, '`')} | {how} |"
 
 
 def _section(entry: Entry) -> str:
@@ -102,7 +146,7 @@ def _section(entry: Entry) -> str:
 
 
 def _short(operators: Sequence[str], quote: str = "") -> str:
-    packets = dict.fromkeys(".".join(name.split(".")[:2]).removeprefix("aten.") for name in operators)
+    packets = dict.fromkeys(packet_of(name).removeprefix("aten.") for name in operators)
     return ", ".join("any" if name == "*" else f"{quote}{name}{quote}" for name in packets)
 
 

@@ -28,6 +28,7 @@ Progress = Callable[[str], object]
 
 # Keeps `import torch` from importing torch_npu, which fails without CANN.
 WITHOUT_NPU = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+RUN_VARIABLE = "FXFIX_RUN"  # makes a process part of a `fxfix run`, which these never are
 _PROGRESS_INTERVAL = 0.1
 _START = (
     "import json, sys; sys.path[:], scratch = json.loads(sys.argv.pop());"
@@ -74,7 +75,7 @@ def call_fresh(
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env={**os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace", **variables},
+            env={**os.environ, RUN_VARIABLE: "", "PYTHONIOENCODING": "utf-8:backslashreplace", **variables},
             start_new_session=True,
         )
 

@@ -1,5 +1,6 @@
 """`fxfix faults`, and the page that it generates."""
 
+import functools
 import json
 
 import pytest
@@ -7,12 +8,16 @@ from commands import NO_TORCH, fxfix_command
 from support import ROOT
 
 from fxfix.cli import main
-from fxfix.patterns import catalogue
+from fxfix.patterns import catalogue, released_names
+from fxfix.patterns.lowering import lowerings
+from fxfix.tools.entries import read_knowledge
 from fxfix.tools.manual import PAGE_COMMAND
 
 
 @pytest.fixture
-def faults(capsys):
+def faults(capsys, monkeypatch):
+    monkeypatch.setattr("fxfix.cli.faults.read_knowledge", functools.cache(read_knowledge))
+
     def run(*arguments, status=0):
         assert main(["faults", *arguments]) == status
         output = capsys.readouterr()
@@ -34,6 +39,22 @@ def test_every_fault_is_listed_and_shown_in_full(faults):
         assert all(str(fact) in shown for fact in (fault.reason, *fault.scopes, *fault.sources, *cures))
         assert all(op in shown for op in fault.ops if op != "*")
         assert (f'enable=["{fault.name}"]' in shown) >= fault.opt_in
+
+
+def test_every_lowering_is_in_the_table_and_on_the_page(faults):
+    table, page = faults("--lowerings"), faults("--markdown").partition("## Lowerings")[2]
+    for lowering in lowerings():
+        assert f"\n{lowering.name}" in table and f"| `{lowering.name}`" in page
+    assert len(json.loads(faults("--lowerings", "--json"))["lowerings"]) == table.count("\n") - 3
+    assert "a lowering" in faults(lowerings()[0].ops[0])
+
+
+def test_every_released_name_still_answers(faults):
+    for name in [*released_names.FAULTS, *released_names.FAMILIES]:
+        assert faults(name).startswith(f"{name}\n")
+        assert [fault["name"] for fault in json.loads(faults(name, "--json"))["faults"]] == [name]
+    for name in [*released_names.RETIRED, "window_sums"]:
+        assert name in faults(name) or "a lowering" in faults(name)
 
 
 def test_a_name_that_only_explain_prints_is_shown_too(faults):

@@ -1,0 +1,101 @@
+"""Become the program, so that its input, signals, tracebacks and exit status are its own."""
+
+import os
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from fxfix.errors import Error, OptionError
+from fxfix.target import Target
+from fxfix.tools.entries import IMPORT_TIMEOUT
+from fxfix.tools.processes import RUN_VARIABLE, WITHOUT_NPU, NoAnswer, call_fresh
+from fxfix.tools.run import summary
+from fxfix.tools.run.plan import Plan
+
+_STARTUP = Path(__file__).with_name("startup")
+_WATCH_INTERVAL = 0.05
+
+
+def launch(
+    program: Sequence[str], simulate: str | None, plain: bool, report: Path | None, options: dict[str, Any]
+) -> NoReturn:
+    """`program` is what would follow `python`."""
+    if sys.platform != "linux":
+        raise Error("`fxfix run` needs Linux, as torch_npu does. `fxfix check` works anywhere.")
+    if simulate is not None:
+        Target.parse(simulate)
+    if report:
+        _check_report(report)
+    _check_options(options)
+    plan = Plan(tempfile.mkdtemp(prefix="fxfix-run-"), simulate, plain, report and str(report.absolute()), options)
+    encoded = plan.encode(os.getpid())
+    search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, RUN_VARIABLE: encoded, "PYTHONPATH": search_path, **(WITHOUT_NPU if simulate else {})}
+    sys.stdout.flush()
+    sys.stderr.flush()
+    _leave_reporter(encoded)
+    os.execve(sys.executable, [sys.executable, *program], environment)
+
+
+def _check_report(path: Path) -> None:
+    """Now, and not after hours of training. The suffix also keeps a forgotten FILE from naming the script."""
+    if path.suffix.lower() not in (".json", *summary.HTML_SUFFIXES):
+        raise OptionError(f"--report takes a file whose name ends in .json or .html, not {path}.")
+    if not path.parent.is_dir():
+        raise OptionError(f"Cannot write {path}: there is no folder {path.parent}.")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise OptionError(f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'permission denied'}.")
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    if "target" in options:
+        Target.parse(options["target"])
+    if options.keys() <= {"target", "strict", "verify"}:  # the rest need the catalogue, and so seconds to import torch
+        return
+    # Any operator but PyTorch's own may be one that the program has yet to define.
+    builtin = [op for op in options.get("fallback", ()) if op.removeprefix("torch.ops.").startswith("aten")]
+    try:
+        call_fresh(f"{__name__}:parse_options", [{**options, "fallback": builtin}], IMPORT_TIMEOUT, WITHOUT_NPU)
+    except NoAnswer as failure:
+        raise failure.error or Error(f"The options could not be checked: {failure}") from failure
+
+
+def parse_options(options: Mapping[str, Any]) -> None:
+    from fxfix.options import Options
+
+    Options.parse(options)
+
+
+def _leave_reporter(plan: str) -> None:
+    """A program that crashes or is killed cannot give its summary. This process waits to give it instead.
+
+    It is a grandchild in a session of its own, so that the program neither waits for it nor shares signals with it.
+    """
+    program = os.getpid()
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return
+    try:
+        os.setsid()
+        if os.fork() == 0:
+            os.closerange(0, 2)
+            os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+            while _is_alive(program):
+                time.sleep(_WATCH_INTERVAL)
+            summary.finish(plan, was_cut_short=True)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    return state not in (b"Z", b"X")

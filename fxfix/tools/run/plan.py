@@ -1,0 +1,23 @@
+"""What a run was asked to do. It reaches each process in one environment variable."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Plan:
+    journals: str  # a folder
+    simulate: str | None = None
+    plain: bool = False
+    report: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # those of fxfix.backend
+
+    def encode(self, program_pid: int) -> str:
+        """`sitecustomize` needs the first two fields, and should not have to import json for them."""
+        return f"{program_pid}:{int(bool(self.simulate))}:{json.dumps(dataclasses.asdict(self))}"
+
+    @classmethod
+    def decode(cls, text: str) -> "Plan":
+        return cls(**json.loads(text.split(":", 2)[2]))

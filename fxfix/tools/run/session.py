@@ -1,0 +1,87 @@
+"""What a run does inside one process."""
+
+import atexit
+import functools
+import inspect
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import fxfix
+from fxfix import report
+from fxfix.compilers import takeover
+from fxfix.private import private
+from fxfix.tools.processes import RUN_VARIABLE
+from fxfix.tools.run.journal import Journal
+from fxfix.tools.run.plan import Plan
+
+_NO_INDUCTOR = (
+    "NPU inductor's kernels cannot be simulated, so the graphs that name it ran operator by operator. "
+    "--compiler torchair sends them through torchair instead."
+)
+
+
+def join(plan: str) -> None:
+    """Called once torch_npu is imported, or torch if the NPU is to be simulated."""
+    Session(Plan.decode(plan)).start()
+
+
+class Session:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._journal = plan, Journal(plan.journals)
+        self._backends: dict[tuple[str, int], Any] = {}
+        self._has_compiled = False
+
+    def start(self) -> None:
+        if self._plan.simulate:
+            self._simulate(self._plan.simulate)
+        report.observers.append(self._journal.observe)
+        takeover.install(self)
+        # Not sooner: the program may yet choose its devices, or fork workers, which a process with an open NPU cannot.
+        private(sys.modules["torch_npu"].npu, "_lazy_call")(self._on_first_use)
+
+    def _simulate(self, target: str) -> None:
+        """The simulator may start processes of its own, which are no part of the run."""
+        plan = os.environ.pop(RUN_VARIABLE, None)
+        try:
+            fxfix.simulate(target)
+        finally:
+            if plan:
+                os.environ[RUN_VARIABLE] = plan
+
+    def _on_first_use(self) -> None:
+        self._journal.write(uses_npu=True)
+        atexit.register(self._journal.write_changes)
+        multiprocessing.util.Finalize(None, self._journal.write_changes, exitpriority=-1)  # a forked worker's atexit
+        if not self._plan.plain:
+            taken = inspect.signature(fxfix.enable).parameters
+            cures = fxfix.enable(**{name: value for name, value in self._plan.options.items() if name in taken})
+            self._journal.observe(cures.report)
+
+    def before_tracing(self) -> None:
+        """Making a backend cures the faults that strike in dynamo. A `fallback` operator may not be defined yet."""
+        if not self._plan.plain and not self._has_compiled:
+            self._has_compiled = True
+            fxfix.backend(**{**self._plan.options, "fallback": ()})
+
+    def backend_for(self, request: takeover.Request) -> Callable[..., Any] | None:
+        compiler = self._plan.options.get("compiler", request.compiler)
+        if self._plan.simulate and compiler == "inductor":
+            self._journal.write(notes=[_NO_INDUCTOR])
+            compiler = "eager"
+        if self._plan.plain:
+            return takeover.operator_by_operator if compiler == "eager" else None
+        if compiler != request.compiler:  # which alone understands the program's settings
+            request = takeover.Request(compiler, {})
+        key = compiler, id(request.config)  # the backend keeps the config alive
+        if key not in self._backends:
+            options = {**self._plan.options, "compiler": compiler, "compiler_config": request.config}
+            self._backends[key] = fxfix.backend(**options)
+        return functools.partial(self._backends[key], **request.settings)
+
+    def left_alone(self, name: str) -> None:
+        if not self._plan.plain:
+            note = f"The backend {name} is neither torchair's nor inductor, so fxfix did not see its graphs."
+            self._journal.write(notes=[note])

@@ -1,0 +1,112 @@
+"""Python runs this at start-up, in a program under `fxfix run` and in each Python that the program starts.
+
+It imports nothing until the process imports torch_npu, or torch if the NPU is simulated.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+
+TYPE_CHECKING = False  # importing typing would slow every process
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_PLAN = os.environ.get("FXFIX_RUN", "")
+_FROM_THE_WHEEL = ("torch_npu", "torchair", "npugraph_ex")
+
+
+def _from_fxfix(name: str) -> Any:
+    """A module of the fxfix that started the run, though this interpreter may have another, or none."""
+    import importlib.util
+
+    if "fxfix" not in sys.modules:
+        spec = importlib.util.spec_from_file_location("fxfix", os.path.abspath(f"{_HERE}/../../../__init__.py"))
+        assert spec and spec.loader
+        sys.modules["fxfix"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["fxfix"])
+    return importlib.import_module(f"fxfix.tools.run.{name}")
+
+
+class _Watcher:
+    """An import hook that joins the run at the right moment, and then does nothing more."""
+
+    def __init__(self, simulates: bool) -> None:
+        self.simulates, self.is_waiting = simulates, True
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if not self.is_waiting:
+            return None
+        if name == ("torch" if self.simulates else "torch_npu"):
+            return self._then(name, self._join)
+        if self.simulates and name == "fxfix":  # or torch, and so the simulator, would load amid fxfix's own imports
+            return self._then(name, lambda: __import__("torch"))
+        if self.simulates and name in _FROM_THE_WHEEL:
+            from importlib.machinery import ModuleSpec
+
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        """The program imports torch_npu before torch. Python takes whatever has the name afterwards."""
+        del sys.modules[module.__name__]
+        __import__("torch")
+        __import__(module.__name__)
+
+    def _then(self, name: str, action: Callable[[], object]) -> ModuleSpec | None:
+        """The module's ordinary spec, with `action` to follow its import."""
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, None) for finder in others)), None)
+        loader: Any = spec and spec.loader
+        if loader:
+
+            def exec_module(module: ModuleType) -> None:
+                del loader.exec_module
+                loader.exec_module(module)
+                action()
+
+            loader.exec_module = exec_module
+        return spec
+
+    def _join(self) -> None:
+        self.is_waiting = False
+        if sys.version_info < (3, 10):  # noqa: UP036 (a child may be any Python)
+            sys.stderr.write(f"fxfix: {sys.executable} is older than Python 3.10, so it runs without fxfix.\n")
+        else:
+            _from_fxfix("session").join(_PLAN)
+
+
+def _finish(watcher: _Watcher, program_pid: int) -> None:
+    if os.getpid() == program_pid:
+        watcher.is_waiting = False
+        _from_fxfix("summary").finish(_PLAN)
+
+
+def _run_hidden_sitecustomize() -> None:
+    """This file hides any other of its name."""
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        if error.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)
+
+
+if __name__ == "sitecustomize":
+    if _PLAN:
+        _pid, _simulates, _ = _PLAN.split(":", 2)
+        _watcher = _Watcher(_simulates == "1")
+        sys.meta_path.insert(0, _watcher)
+        atexit.register(_finish, _watcher, int(_pid))  # the first to be registered is the last to run
+    _run_hidden_sitecustomize()

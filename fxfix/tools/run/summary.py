@@ -1,0 +1,91 @@
+"""The end of a run: one report for all its processes."""
+
+import collections
+import contextlib
+import json
+import shutil
+import sys
+from pathlib import Path
+
+from fxfix.report import Event
+from fxfix.tools.layout import columns, count
+from fxfix.tools.run.journal import Merged, merge
+from fxfix.tools.run.plan import Plan
+
+HTML_SUFFIXES = (".html", ".htm")
+_MAX_ROWS = 20
+_NO_NPU = "No process used an NPU. With no chip, give --simulate A2."
+_CUT_SHORT = "The program was killed, or left without Python's exit handlers, so a count may be too low."
+
+
+def finish(encoded_plan: str, was_cut_short: bool = False) -> None:
+    """Print the summary and write the report, unless that has been done."""
+    plan = Plan.decode(encoded_plan)
+    journals = Path(plan.journals)
+    if not journals.is_dir():
+        return
+    merged = merge(journals)
+    shutil.rmtree(journals, ignore_errors=True)  # a worker that is still running may be writing to it
+    merged.report.target = merged.report.target or plan.simulate
+    merged.report.notes += _notes(plan, merged, was_cut_short)
+    lines = [_summary(plan, merged)]
+    if plan.report:
+        try:
+            _write(Path(plan.report), merged)
+            lines.append(f"The report is in {plan.report}")
+        except OSError as error:
+            lines.append(f"Could not write {plan.report}: {error.strerror}.")
+    _say("\n".join(lines))
+
+
+def _notes(plan: Plan, merged: Merged, was_cut_short: bool) -> list[str]:
+    notes = []
+    if plan.plain:
+        notes.append("With --plain, fxfix cured nothing.")
+    if plan.simulate and not any("ran on an NPU" in note for note in merged.report.notes):
+        notes.append(f"Nothing ran on an NPU: the {plan.simulate} was simulated.")
+    if not merged.processes:
+        notes.append("No process used the simulated NPU." if plan.simulate else _NO_NPU)
+    if was_cut_short and merged.report.events:
+        notes.append(_CUT_SHORT)
+    return notes
+
+
+def _summary(plan: Plan, merged: Merged) -> str:
+    report = merged.report
+    alike: dict[tuple[str, str, str | None], list[Event]] = collections.defaultdict(list)
+    for event in report.events:
+        alike[event.kind, event.operator, event.fault].append(event)
+    kinds = collections.Counter(event.kind for event in report.events)
+    counts = ", ".join(f"{number} {kind}" for kind, number in kinds.items()) or "nothing changed"
+    processes = f", in {merged.processes} processes" if merged.processes > 1 else ""
+    rows = [_row(events) for events in alike.values()]
+    lines = [f"fxfix run{f' for target {report.target}' if report.target else ''}{processes}: {counts}"]
+    lines += [columns(rows[:_MAX_ROWS])] * bool(rows)
+    if len(rows) > _MAX_ROWS:
+        lines.append(f"  and {len(rows) - _MAX_ROWS} more{'' if plan.report else ', which --report FILE lists'}")
+    return "\n".join([*lines, *report.notes])
+
+
+def _row(alike: list[Event]) -> tuple[str, ...]:
+    event, sources = alike[0], list(dict.fromkeys(event.source for event in alike if event.source))
+    where = sources[0].partition(": ")[0] if sources else ""
+    others = f" and {count(len(sources) - 1, 'other line')}" if len(sources) > 1 else ""
+    return f"  {event.kind}", event.operator, event.fault or event.cure or "", where + others
+
+
+def _write(path: Path, merged: Merged) -> None:
+    if path.suffix.lower() in HTML_SUFFIXES:
+        text = f'<!doctype html><meta charset="utf-8"><title>fxfix run</title>{merged.report.to_html()}'
+    else:
+        text = json.dumps({**merged.report.to_dict(), "processes": merged.processes}, indent=2)
+    path.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+
+
+def _say(text: str) -> None:
+    """On the real standard error, after all that the program printed. It may have closed or replaced its streams."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    with contextlib.suppress(OSError), open(2, "w", errors="backslashreplace", closefd=False) as stream:
+        print(text, file=stream)
