@@ -48,12 +48,8 @@ def _look_up(name: str, knowledge: Knowledge, target: Target | None) -> tuple[st
     entries = [*knowledge.faults, *knowledge.families]
     if faults := [entry for entry in entries if entry.name == name]:
         return manual.in_full(faults[0], target), faults, []
-    lowerings = [
-        entry
-        for entry in knowledge.lowerings
-        if name == entry.name
-        or not {name, f"aten.{name}"}.isdisjoint([*entry.operators, *map(packet_of, entry.operators)])
-    ]
+    meant = {name, f"aten.{name}"}
+    lowerings = [e for e in knowledge.lowerings if meant & {e.name, *e.operators, *map(packet_of, e.operators)}]
     cures = [(cure, fault) for fault in knowledge.faults for cure in fault.cures if cure.name == name]
     parts = [
         *(manual.cure_in_full(entry, None) for entry in lowerings),
