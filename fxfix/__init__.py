@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fxfix.hooks import decompositions, torchair_config
     from fxfix.patterns.fault import Decline, Documented, Example, Fault, ReadInSource, Reported, Scope
     from fxfix.rewriting import rewrite
+    from fxfix.simulator.loader import simulate
     from fxfix.tools.check import check
 
 __version__ = "0.1.0"
@@ -41,6 +42,7 @@ __all__ = [
     "check",
     "decompositions",
     "rewrite",
+    "simulate",
     "testing",
     "torchair_config",
 ]
@@ -49,6 +51,7 @@ _HOMES = {
     "backend": "backend",
     "check": "tools.check",
     "rewrite": "rewriting",
+    "simulate": "simulator.loader",
     "decompositions": "hooks",
     "torchair_config": "hooks",
 }

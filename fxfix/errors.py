@@ -32,6 +32,10 @@ class CompilerUnavailable(Error):
     """The inner compiler is missing, or a private interface of it has moved."""
 
 
+class SimulatorUnavailable(CompilerUnavailable):
+    """This process cannot have a simulated NPU."""
+
+
 class FallbackWarning(UserWarning):
     """Part of a model runs outside the compiled graph, or without an optimisation that was asked for."""
 

@@ -1,0 +1,106 @@
+"""Build cann.c, once, into libraries with the names of CANN's, and load them."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from fxfix.errors import SimulatorUnavailable
+from fxfix.simulator import wheel
+
+_SOURCE = Path(__file__).with_name("cann.c")
+_CORE = "libfxfix_cann.so"
+_LIBRARIES = (
+    *("ascendcl", "runtime", "opapi", "nnopbase", "hccl"),
+    *("acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph"),
+)
+_FIRST_HALF = "GetWorkspaceSize"  # a kernel is a pair of functions, of which this one gets the arguments
+_NAME = re.compile(rb"\0((?:acl|rt|Msprof|Hccl)[A-Za-z0-9_]+)(?=\0)")
+# Setting a communicator up is enough to refuse: torch_npu calls the others as it exits, too.
+_COLLECTIVE = re.compile(r"Hccl(GetRootInfo|CommInit\w+)")
+
+
+def folder_for(root: Path, beside_cuda: bool) -> Path:
+    """Where the libraries for this wheel are kept. A change in anything that they depend on changes the name."""
+    binaries = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in _binaries(root)]
+    inputs = (binaries, beside_cuda, platform.machine(), _SOURCE.read_bytes(), Path(__file__).read_bytes())
+    return wheel.cache_folder() / f"cann-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}"
+
+
+def build(root: Path, beside_cuda: bool) -> Path:
+    """Build whole or not at all, so that an interrupted run, or two at once, leave a sound cache."""
+    folder = folder_for(root, beside_cuda)
+    if folder.is_dir():
+        return folder
+    compiler = _compiler()
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            staged = Path(scratch, "cann")
+            staged.mkdir()
+            _compile_all(compiler, _names_in(root), beside_cuda, staged)
+            staged.rename(folder)
+    except OSError as error:
+        if not folder.is_dir():  # else another process got there first
+            raise SimulatorUnavailable(f"Could not build the simulator in {folder}: {error}.") from error
+    return folder
+
+
+def load(folder: Path) -> ctypes.CDLL:
+    """The loader matches libraries by soname, so torch_npu takes these for CANN's without any search path."""
+    core = ctypes.CDLL(str(folder / _CORE), ctypes.RTLD_GLOBAL)
+    for name in _LIBRARIES:
+        ctypes.CDLL(str(folder / f"lib{name}.so"), ctypes.RTLD_GLOBAL)
+    return core
+
+
+def _binaries(root: Path) -> list[Path]:
+    paths = (root / "torch_npu" / "lib" / name for name in ("libtorch_npu.so", "libtensorpipe.so"))
+    return [path for path in paths if path.is_file()]
+
+
+def _names_in(root: Path) -> set[str]:
+    """Every CANN function that the wheel links to or looks up by name."""
+    return {name.decode() for path in _binaries(root) for name in _NAME.findall(path.read_bytes())}
+
+
+def _compiler() -> list[str]:
+    named = shlex.split(os.environ.get("CC", ""))
+    for command in [named] if named else [["cc"], ["gcc"], ["clang"]]:
+        if shutil.which(command[0]):
+            return command
+    looked_for = f"CC names {named[0]!r}, which was not found" if named else "none of cc, gcc and clang was found"
+    raise SimulatorUnavailable(f"The simulator needs a C compiler, once, and {looked_for}. Install gcc, or set CC.")
+
+
+def _compile_all(compiler: list[str], names: set[str], beside_cuda: bool, folder: Path) -> None:
+    kernels = {name.removesuffix(_FIRST_HALF) for name in names if name.endswith(_FIRST_HALF)}
+    others = {name for name in names if not name.startswith("aclnn") and name.removesuffix(_FIRST_HALF) not in kernels}
+    sources = {
+        "cann.c": [
+            _SOURCE.read_text("utf-8"),
+            *(f"KERNEL({name})" for name in sorted(kernels)),
+            *(f"COLLECTIVE({name})" for name in sorted(others) if _COLLECTIVE.fullmatch(name)),
+        ],
+        "others.c": [f"__attribute__((weak)) long {name}(void) {{ return 0; }}" for name in sorted(others)],
+        "empty.c": ["typedef int nothing;"],
+    }
+    for name, lines in sources.items():
+        (folder / name).write_text("\n".join([*lines, ""]), "utf-8")
+    shared = [*compiler, "-shared", "-fPIC", *["-DOWN_ALLOCATOR_KEYS"] * beside_cuda]
+    _run([*shared, "cann.c", "others.c", "-o", _CORE, f"-Wl,-soname,{_CORE}"], folder)
+    for name in _LIBRARIES:  # each is empty: dlsym goes on to search a library's dependencies
+        _run([*shared, "empty.c", "-o", f"lib{name}.so", f"-Wl,-soname,lib{name}.so,--no-as-needed", _CORE], folder)
+
+
+def _run(command: list[str], folder: Path) -> None:
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        said = done.stderr.strip()[-600:] or f"exit code {done.returncode}"
+        raise SimulatorUnavailable(f"The C compiler {command[0]} could not build the simulator: {said}")

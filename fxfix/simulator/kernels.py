@@ -1,0 +1,158 @@
+"""The calls that torch_npu makes to CANN's kernels: each is checked against the limits, and can be watched."""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import json
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from fxfix.limits import aclnn
+from fxfix.limits.aclnn import Refusal, Tensor
+from fxfix.target import Target
+
+CPU_FALLBACK = "torch_npu's CPU fallback"
+_INTERNAL_ERROR = 561000
+# aclDataType
+_DTYPES = {
+    **dict(enumerate(["float32", "float16", "int8", "int32", "uint8"])),
+    **dict(enumerate(["int16", "uint16", "uint32", "int64", "uint64", "float64", "bool"], 6)),
+    16: "complex64",
+    17: "complex128",
+    27: "bfloat16",
+    29: "int4",
+    33: "complex32",
+    34: "hifloat8",
+    35: "float8_e5m2",
+    36: "float8_e4m3fn",
+    37: "float8_e8m0",
+    40: "float4_e2m1",
+    41: "float4_e1m2",
+}
+
+
+class KernelCall(NamedTuple):
+    kernel: str  # such as "aclnnAdd"; or the type of a GE operator that is run alone; or CPU_FALLBACK
+    operator: str  # the operator that led to it, such as "aten.add.Tensor"
+    arguments: tuple[Any, ...] = ()  # in the kernel's order, less floating-point ones
+    refusal: str | None = None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(aclnn.tensors_in(self.arguments))
+
+
+@dataclass(eq=False)
+class Watch:
+    """What reached the chip, from any thread. The counts are complete; only the latest calls are kept."""
+
+    calls: collections.deque[KernelCall]
+    kernels: collections.Counter[str] = field(default_factory=collections.Counter)
+    fallbacks: collections.Counter[str] = field(default_factory=collections.Counter)  # by operator
+
+
+class Running:
+    """An operator inside torch_npu's code. It lacks values from when it first calls a kernel, which computes none."""
+
+    __slots__ = ("lacks_values", "name", "originals", "sized_by_values", "written")
+
+    def __init__(self, name: str, written: list[torch.Tensor]) -> None:
+        self.name, self.written = name, written
+        self.lacks_values = self.sized_by_values = False
+        self.originals: list[torch.Tensor] | None = None
+
+
+class _Thread(threading.local):
+    running: Running | None = None
+    interruption: BaseException | None = None  # raised in a callback, from where it cannot pass through C
+
+
+thread = _Thread()
+_watches: tuple[Watch, ...] = ()
+_watches_lock = threading.Lock()
+_callbacks = []  # C holds only their addresses
+
+
+@contextlib.contextmanager
+def watch(keep: int = 10_000) -> Iterator[Watch]:
+    """Record the kernel calls, and the operators that torch_npu moves to the CPU, within the block."""
+    global _watches
+    mine = Watch(collections.deque(maxlen=keep))
+    with _watches_lock:
+        _watches += (mine,)
+    try:
+        yield mine
+    finally:
+        with _watches_lock:
+            _watches = tuple(other for other in _watches if other is not mine)
+
+
+def record(call: KernelCall) -> None:
+    with _watches_lock:
+        for each in _watches:
+            each.calls.append(call)
+            if call.kernel == CPU_FALLBACK:
+                each.fallbacks[call.operator] += 1
+            else:
+                each.kernels[call.kernel] += 1
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Stop dynamo compiling a function, and all that it calls. Unlike `torch.compiler.disable`, it costs nothing."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def callback(library: ctypes.CDLL, target: Target) -> Any:
+    """What cann.c calls for each kernel, with a description in JSON. It returns CANN's error code."""
+
+    @functools.lru_cache(maxsize=8192)
+    def judge(description: bytes, tables: int) -> tuple[str, tuple[Any, ...], Refusal | None]:
+        kernel, *words = json.loads(description)
+        arguments = tuple(map(_argument, words))
+        return kernel, arguments, aclnn.refusal(kernel, arguments, target)
+
+    def on_call(description: bytes) -> int:
+        try:
+            running = thread.running
+            if not description:  # torch_npu has asked for the size of a result
+                if running:
+                    running.sized_by_values = True
+                return 0
+            kernel, arguments, refusal = judge(description, aclnn.revision)
+            if running:
+                running.lacks_values = True
+            elif not refusal:
+                refusal = Refusal(_INTERNAL_ERROR, _unclaimed(kernel))
+            if _watches:
+                record(KernelCall(kernel, running.name if running else "", arguments, refusal and refusal.text))
+        except BaseException as error:
+            thread.interruption = error
+            refusal = Refusal(_INTERNAL_ERROR, f"fxfix's simulator was interrupted by {error!r}.")
+        if refusal is None:
+            return 0
+        library.fxfix_set_error(refusal.text.encode())
+        return refusal.code
+
+    _callbacks.append(ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(hidden_from_dynamo(on_call)))
+    return _callbacks[-1]
+
+
+def _argument(word: Any) -> Any:
+    if isinstance(word, dict):
+        return Tensor(_DTYPES.get(word["dtype"], "unknown"), tuple(word["shape"]), word["format"])
+    return tuple(map(_argument, word)) if isinstance(word, list) else word
+
+
+def _unclaimed(kernel: str) -> str:
+    return (
+        f"fxfix's simulator has no values for {kernel}, which was called outside any operator that it knows. "
+        "If an operator called it, give that one values: fxfix.simulate(...).add_values(operator, function)."
+    )

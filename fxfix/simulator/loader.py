@@ -1,0 +1,213 @@
+"""`fxfix.simulate`: load the real torch_npu over the stand-in for CANN.
+
+torch is imported late, because with torch_npu installed and no CANN, a plain `import torch` fails.
+"""
+
+import contextlib
+import hashlib
+import importlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fxfix import simulator
+from fxfix.errors import CompilerUnavailable, OptionError, SimulatorUnavailable
+from fxfix.private import hooked
+from fxfix.simulator import cann, wheel
+from fxfix.target import Target
+
+if TYPE_CHECKING:
+    from fxfix.simulator.kernels import Watch
+
+# For each family: the chip that stands for it, and the CANN release where the target names none.
+_CHIPS = {
+    "910": ("Ascend910A", "8.5.0"),
+    "310P": ("Ascend310P3", "8.5.0"),
+    "310B": ("Ascend310B4", "8.5.0"),
+    "A2": ("Ascend910B2", "8.5.0"),
+    "A3": ("Ascend910_9362", "8.5.0"),
+    "A5": ("Ascend950PR_9599", "9.0.0"),
+}
+_OLDEST_TORCH = (2, 9)  # for torch.library.get_kernel
+_TRIAL_SECONDS = 600
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """This process's simulated NPU."""
+
+    target: Target
+    chip: str
+
+    def add_values(self, operator: Any, function: Callable[..., Any]) -> None:
+        """Say what an operator computes. `function` gets its arguments, on the CPU, and returns its results."""
+        import torch
+
+        from fxfix.simulator import operators
+
+        if isinstance(operator, torch._ops.OpOverloadPacket) and len(operator.overloads()) == 1:
+            operator = getattr(operator, operator.overloads()[0])
+        operator = getattr(operator, "_opoverload", operator)  # what torch.library.custom_op returns
+        if not isinstance(operator, torch._ops.OpOverload):
+            raise OptionError(f"Name one overload of an operator, like torch.ops.npu.fast_gelu.default: {operator!r}.")
+        if not callable(function):
+            raise OptionError(f"The values of {operator} must be a function of CPU tensors, not {function!r}.")
+        operators.add_values(operator, function, str(self.target.family))
+
+    def watch(self, keep: int = 10_000) -> "contextlib.AbstractContextManager[Watch]":
+        """Within the block, count the kernels that are called and the operators that torch_npu moves to the CPU."""
+        from fxfix.simulator import kernels
+
+        return kernels.watch(keep)
+
+
+def simulate(target: str | Target = "A2", *, torch_npu: str | os.PathLike[str] | None = None) -> Simulation:
+    """Give this process a simulated NPU, of the target's chip and CANN release. Call it before importing torch_npu.
+
+    `torch_npu` is a wheel, or a folder that one was unpacked into. Without it, the wheel is downloaded once.
+    """
+    return start(target, torch_npu, lambda message: print(message, file=sys.stderr))
+
+
+def start(
+    target: str | Target,
+    torch_npu: str | os.PathLike[str] | None = None,
+    say: wheel.Say = lambda message: None,
+    *,
+    compute: bool = True,
+) -> Simulation:
+    """As `simulate`. Without `compute`, kernels return at once and results are garbage: that is for timing the host."""
+    asked = Target.parse(target)
+    if asked.family is None:
+        raise OptionError(f"Name the chip to simulate, which {target!r} does not. Choose from: {', '.join(_CHIPS)}.")
+    with _lock:
+        if running := simulator.current:
+            if asked.family != running.target.family or asked.release not in (None, running.target.release):
+                raise SimulatorUnavailable(
+                    f"This process already simulates {running.target}, and torch_npu reads the chip only once. "
+                    f"Simulate {asked} in another process."
+                )
+            return running
+        chip, release = _CHIPS[asked.family]
+        simulation = Simulation(Target(asked.family, asked.release or release), chip)
+        _check_process()
+        root, libraries = prepare(torch_npu, say)
+        _load(root, libraries, simulation, compute)
+        simulator.current = simulation
+        return simulation
+
+
+def prepare(torch_npu: str | os.PathLike[str] | None = None, say: wheel.Say = lambda _: None) -> tuple[Path, Path]:
+    """Fetch, build and try all that the simulator needs, with no change to this process. Each step is cached."""
+    if sys.platform != "linux":
+        raise SimulatorUnavailable(f"The simulator needs Linux, as torch_npu has no build for {sys.platform}.")
+    version = wheel.torch_version()
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
+        raise SimulatorUnavailable(f"The simulator needs torch 2.9 or later, and this is {version}.")
+    try:
+        root = wheel.fetch(torch_npu, say, native=True).resolve()
+    except CompilerUnavailable as error:
+        raise SimulatorUnavailable(str(error)) from error
+    libraries = cann.build(root, _torch_has_cuda())
+    _try_in_child(root, libraries, say)
+    return root, libraries
+
+
+def _check_process() -> None:
+    if "torch_npu" in sys.modules:
+        raise SimulatorUnavailable(
+            "torch_npu is already loaded, so this process cannot have a simulated NPU. Call fxfix.simulate() before "
+            "torch_npu is imported; where it is installed, before torch too, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+        )
+    if "torchair" in sys.modules:
+        raise SimulatorUnavailable(
+            "torchair is already loaded without torch_npu, so this process cannot have a simulated NPU. "
+            "Call fxfix.simulate() before the first compile."
+        )
+
+
+def _import_torch() -> Any:
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # it stays, as a child process has no CANN either
+    return importlib.import_module("torch")
+
+
+def _torch_has_cuda() -> bool:
+    return bool(_import_torch().version.cuda)
+
+
+def _try_in_child(root: Path, libraries: Path, say: wheel.Say) -> None:
+    """A torch_npu that does not fit this torch can abort the process that loads it, so let that be another one."""
+    torch = _import_torch()
+    build = (sys.version, torch.__version__, torch.__file__, os.stat(torch._C.__file__).st_mtime_ns, str(root))
+    stamp = libraries / f"loads-{hashlib.sha256(repr(build).encode()).hexdigest()[:16]}"
+    if stamp.exists():
+        return
+    say("Trying the simulator in a process of its own, once")
+    code = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as loader; loader._trial(*sys.argv[1:3])"
+    home = str(Path(simulator.__file__).parents[2])
+    # -S keeps out a sitecustomize that would itself call `simulate`.
+    command = [sys.executable, "-S", "-c", code, str(root), str(libraries), *sys.path, home]
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=_TRIAL_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SimulatorUnavailable(f"The trial of torch_npu in {root} did not finish: {error}.") from error
+    if done.returncode:
+        raise SimulatorUnavailable(
+            f"The torch_npu in {root} does not load beside torch {torch.__version__}: {_cause(done)}"
+        )
+    with contextlib.suppress(OSError):  # with a cache that cannot be written, each start tries again
+        stamp.touch()
+
+
+def _cause(done: "subprocess.CompletedProcess[str]") -> str:
+    lines = [line.strip() for line in done.stderr.splitlines() if line.strip()]
+    if missing := next((line for line in lines if "undefined symbol" in line), None):
+        symbol = missing.rpartition("undefined symbol: ")[2]
+        return f"it was built for another torch or C++ ABI (undefined symbol {symbol}). Use PyTorch's own build."
+    errors = [line for line in lines if "Error: " in line or line.startswith("what()")]
+    said = (errors or lines or ["it said nothing"])[-1][:400]
+    return f"the trial was killed by {signal.Signals(-done.returncode).name}: {said}" if done.returncode < 0 else said
+
+
+def _trial(root: str, libraries: str) -> None:
+    _load(Path(root), Path(libraries), Simulation(Target("A2:8.5.0"), _CHIPS["A2"][0]), compute=True)
+    total = (_import_torch().arange(4).to("npu") * 2).sum().item()
+    if total != 12:
+        raise RuntimeError(f"0 + 2 + 4 + 6 came out as {total}")
+
+
+def _load(root: Path, libraries: Path, simulation: Simulation, compute: bool) -> None:
+    torch = _import_torch()
+    from fxfix.simulator import kernels
+
+    target = simulation.target
+    os.environ["TASK_QUEUE_ENABLE"] = "0"  # a kernel must be called on its operator's thread, and before it returns
+    library = cann.load(libraries)
+    on_call = kernels.callback(library, target) if compute else None
+    library.fxfix_configure(simulation.chip.encode(), str(target.release).encode(), on_call)
+    _import_torch_npu(torch, root)
+    if compute:
+        from fxfix.simulator import operators
+
+        operators.install(str(target.family))
+
+
+def _import_torch_npu(torch: Any, root: Path) -> None:
+    sys.path.insert(0, str(root))  # ahead of any other torch_npu
+    try:
+        # torch_npu refuses to load beside a CUDA build, which reports its accelerator even where there is no GPU.
+        with hooked(torch._C, "_get_accelerator", lambda original, *args: torch.device("cpu")):
+            importlib.import_module("torch_npu")
+    finally:
+        sys.path.remove(str(root))
+    if str(root) not in sys.path:
+        sys.path.append(str(root))  # for the wheel's other package, and its entry points

@@ -1,0 +1,33 @@
+"""The simulated device's memory is host memory, so a CPU tensor can look straight into it."""
+
+from typing import Any
+
+import torch
+
+CPU = torch.device("cpu")
+
+
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as a CPU tensor, which keeps it alive. A CPU tensor is returned as it is."""
+    if tensor.is_cpu:
+        return tensor
+    storage = tensor.untyped_storage()
+    address, size = storage.data_ptr(), storage.nbytes()
+    if not tensor.numel():
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=CPU)
+    if not address:
+        raise RuntimeError("The tensor has a non-zero number of elements, but its data is not allocated yet.")
+    memory: Any = torch._C._construct_storage_from_data_pointer(address, CPU, size)
+    memory.owner = storage
+    view = torch.empty(0, dtype=tensor.dtype, device=CPU)
+    view.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+    if tensor.is_conj():
+        view = view.conj()
+    return view._neg_view() if tensor.is_neg() else view
+
+
+def to_device(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense copy on the NPU, made with no call to a kernel."""
+    result = torch.empty(tensor.shape, dtype=tensor.dtype, device="npu")
+    on_host(result).copy_(tensor.detach())
+    return result

@@ -1,0 +1,49 @@
+"""Random values come from the CPU, seeded by the NPU's generator.
+
+So `torch.npu.manual_seed`, saved states and checkpointing work, and the CPU's own sequence is not disturbed.
+As on a chip, a seed gives other numbers than it gives on the CPU.
+"""
+
+import contextlib
+import hashlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+_lock = threading.RLock()
+_SMALLEST_STEP = 4  # of a Philox offset
+
+
+class Draw:
+    """The state of an NPU generator before an operator uses it."""
+
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        given = (each for each in arguments if isinstance(each, torch.Generator) and each.device.type == "npu")
+        self._generator = next(given, None) or _default_generator()
+        self._seed, self._offset = self._generator.initial_seed(), self._generator.get_offset()
+
+    @contextlib.contextmanager
+    def on_cpu(self, always_advance: bool) -> Iterator[None]:
+        """Lend the state to the CPU's default generator."""
+        if self._generator.get_offset() == self._offset:  # torch_npu drew nothing
+            if not always_advance:
+                yield
+                return
+            self._generator.set_offset(self._offset + _SMALLEST_STEP)
+        digest = hashlib.blake2b(f"{self._seed} {self._offset}".encode(), digest_size=8).digest()
+        with _lock:
+            saved = torch.default_generator.get_state()
+            torch.default_generator.manual_seed(int.from_bytes(digest, "little"))
+            try:
+                yield
+            finally:
+                torch.default_generator.set_state(saved)
+
+
+def _default_generator() -> torch.Generator:
+    npu: Any = torch.get_device_module("npu")
+    npu.init()
+    generator: torch.Generator = npu.default_generators[0]
+    return generator
