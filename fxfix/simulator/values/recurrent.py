@@ -148,6 +148,27 @@ def gru_layer_backward(grady: Tensor | None, gradh: Tensor | None, **given: Any)
     return tuple(gradients(forward, inputs, grady, None if gradh is None else gradh[-1]))
 
 
+@models("npu::npu_lstm_cell")
+def fused_cell(
+    x: Tensor, w_ih: Tensor, w_hh: Tensor, h: Tensor, c: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """One step, with transposed weights."""
+    weights = [w_ih.T, w_hh.T, *(bias for bias in (b_ih, b_hh) if bias is not None)]
+    h, c, i, j, f, o, _, _, squashed = _layer(_lstm_step, x[None], [h, c], weights)
+    return tuple(y.to(x.dtype, copy=True) for y in (h, h[0], c[0], i, j, f, o, squashed))
+
+
+@models("npu::npu_lstm_cell_backward")
+def fused_cell_backward(grady: Tensor | None, gradh: Tensor | None, gradc: Tensor | None, **given: Tensor) -> Any:
+    """It is not given the biases, so it works from the saved gates."""
+    x, w_ih, w_hh, h, c = (wide(given[name]) for name in ("x", "w_ih", "w_hh", "h", "c"))
+    gates = torch.cat([given[name][0] for name in "ifjo"], -1)
+    gradh = sum((wide(grad).view(h.shape) for grad in (grady, gradh) if grad is not None), torch.zeros_like(h))
+    grad, grad_c, grad_bias = lstm_cell_backward(gradh, gradc, c, given["c_output"], gates, has_bias=True)
+    found = (grad @ w_ih.T, x.T @ grad, h.T @ grad, grad_bias, grad_bias, grad @ w_hh.T, grad_c)
+    return tuple(y.to(given["x"].dtype) for y in found)
+
+
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return wide(gates) if bias is None else wide(gates) + bias
 
@@ -165,7 +186,7 @@ def lstm_cell(
 @models("aten::_thnn_fused_lstm_cell_backward_impl")
 def lstm_cell_backward(
     grad_hy: Tensor | None, grad_cy: Tensor | None, cx: Tensor, cy: Tensor, workspace: Tensor, has_bias: bool
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor, Tensor, Any]:
     i, f, j, o = wide(workspace).chunk(4, -1)
     squashed = wide(cy).tanh()
     dh, dc = (torch.zeros_like(squashed) if grad is None else wide(grad) for grad in (grad_hy, grad_cy))
