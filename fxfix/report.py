@@ -6,7 +6,8 @@ import json
 import logging
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ observers: list[Callable[["Report"], None]] = []  # each is told whenever any re
 
 CURED, DECOMPOSED, OUTSIDE, CPU = "cured", "decomposed", "outside", "cpu"
 NOTED, UNVERIFIED, DEGRADED = "noted", "unverified", "degraded"
+MAX_VARIANTS = 32  # events that differ only in their values; a program that runs for days meets endless shapes
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,13 @@ class Event:
     reason: str
     action: str
     values: Mapping[str, str] = field(default_factory=dict)
-    source: str | None = None
+    source: str | None = None  # the innermost line that is not PyTorch's
     fault: str | None = None
     cure: str | None = None
     graph: str | None = None
+    count: int = 1  # how many nodes or calls it stands for
+    caller: str | None = None  # the user's own line, where `source` is inside an installed library
+    module: str | None = None  # such as "layers.0.mlp (LlamaMLP)"
 
     def __str__(self) -> str:
         return _describe([self])
@@ -41,9 +46,17 @@ class Event:
 def _entry(alike: list[Event]) -> tuple[str, dict[str, str]]:
     """A title and labelled lines, for events that differ only in their values."""
     event = alike[0]
-    count = f" x{len(alike)}" if len(alike) > 1 else ""
+    total = sum(e.count for e in alike)
+    count = f" x{total}" if total > 1 else ""
     title = f"{event.kind}: {event.operator}{count}" + (f" [{event.fault}]" if event.fault else "")
-    rows = {"at": event.source, "why": event.reason, "with": _values(alike), "fxfix": event.action}
+    rows = {
+        "at": event.source,
+        "from": _first_of(e.caller for e in alike),
+        "in": _first_of(e.module for e in alike),
+        "why": event.reason,
+        "with": _first_of(", ".join(f"{name}={value}" for name, value in e.values.items()) for e in alike),
+        "fxfix": event.action,
+    }
     return title, {label: text for label, text in rows.items() if text}
 
 
@@ -52,9 +65,9 @@ def _describe(alike: list[Event]) -> str:
     return "\n".join([title, *(f"    {label + ':':7}{text}" for label, text in rows.items())])
 
 
-def _values(alike: list[Event]) -> str:
-    distinct = list(dict.fromkeys(", ".join(f"{name}={value}" for name, value in e.values.items()) for e in alike))
-    return distinct[0] + (f" (and {len(distinct) - 1} more like it)" if len(distinct) > 1 else "")
+def _first_of(texts: Iterable[str | None]) -> str:
+    first, *others = list(dict.fromkeys(filter(None, texts))) or [""]
+    return first + (f" (and {len(others)} more like it)" if others else "")
 
 
 class Report:
@@ -80,24 +93,30 @@ class Report:
                 f"<tr><td {left}>{label}</td><td {left}>{html.escape(row)}</td></tr>" for label, row in rows.items()
             ]
         table = f"<table>{''.join(lines)}</table>" if lines else ""
+        opening = "".join(f'<p style="white-space:pre-wrap">{html.escape(line)}</p>' for line in self._opening())
         closing = html.escape("\n".join(self._closing()))
         headline = f"<p><b>{html.escape(self._headline())}</b></p>"
-        return f'<div>{headline}{table}<p style="white-space:pre-wrap">{closing}</p></div>'
+        return f'<div>{opening}{headline}{table}<p style="white-space:pre-wrap">{closing}</p></div>'
 
     def _repr_html_(self) -> str:
         return self.to_html()
 
     def __str__(self) -> str:
-        parts = [self._headline(), *map(_describe, self._groups()), "\n".join(self._closing())]
-        return "\n\n".join(filter(None, parts))
+        opening, closing = "\n".join(self._opening()), "\n".join(self._closing())
+        return "\n\n".join(filter(None, [opening, self._headline(), *map(_describe, self._groups()), closing]))
 
     def __repr__(self) -> str:
         return str(self)
 
     def _headline(self) -> str:
-        kinds = [event.kind for event in self.events]
-        counts = ", ".join(f"{kinds.count(kind)} {kind}" for kind in dict.fromkeys(kinds))
+        kinds = Counter[str]()
+        for event in self.events:
+            kinds[event.kind] += event.count
+        counts = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
         return f"fxfix{f' for target {self.target}' if self.target else ''}: {counts or 'nothing changed'}"
+
+    def _opening(self) -> list[str]:
+        return []
 
     def _closing(self) -> list[str]:
         return self.notes
@@ -111,24 +130,42 @@ class Report:
 
 
 class Recorder:
-    """The one way into a report: it also logs each event, and warns once for each operator."""
+    """The one way into a report. It keeps and logs each distinct event once, and warns once for each operator."""
 
     def __init__(self) -> None:
         self.report = Report()
+        self.total = 0  # of all that was recorded, repeats included
+        self._positions: dict[Hashable, dict[Hashable, int]] = {}  # in the report, by all but values, then by values
         self._warned: set[tuple[str, str]] = set()
         self._lock = threading.Lock()
 
     def record(self, event: Event, warn: bool = False) -> None:
         with self._lock:
-            self.report.events.append(event)
+            is_new = self._add(event)
             warn = warn and (event.kind, event.operator) not in self._warned
             if warn:
                 self._warned.add((event.kind, event.operator))
-        logger.info("%s", event)
+        if is_new:
+            logger.info("%s", event)
         self._tell_observers()
         if warn:
             # The event has the user's line. Any frame on the stack now would be fxfix's or PyTorch's.
             warnings.warn_explicit(str(event), FallbackWarning, "fxfix", 0)
+
+    def _add(self, event: Event) -> bool:
+        """Add the event, or count it with the one that it repeats. Is it new?"""
+        events, values = self.report.events, tuple(event.values.items())
+        self.total += event.count
+        variants = self._positions.setdefault(kind := _all_but_values(event), {})
+        position = variants.get(values, max(variants.values()) if len(variants) >= MAX_VARIANTS else len(events))
+        if position < len(events) and _all_but_values(events[position]) == kind:  # its reader may have cleared the list
+            events[position] = dataclasses.replace(events[position], count=events[position].count + event.count)
+            return False
+        if position != len(events) or values in variants:
+            variants.clear()
+        variants[values] = len(events)
+        events.append(event)
+        return True
 
     def note(self, text: str) -> None:
         with self._lock:
@@ -141,3 +178,7 @@ class Recorder:
     def _tell_observers(self) -> None:
         for observer in observers:
             observer(self.report)
+
+
+def _all_but_values(e: Event) -> Hashable:
+    return (e.kind, e.operator, e.reason, e.action, e.source, e.fault, e.cure, e.graph, e.caller, e.module)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.fx import GraphModule
@@ -9,12 +10,13 @@ from torch.fx import GraphModule
 from fxfix.backend import backend
 from fxfix.errors import OptionError
 from fxfix.graph.nodes import calls
-from fxfix.numerics.evaluation import evaluate
-from fxfix.patterns import catalogue
+from fxfix.numerics import compare
+from fxfix.patterns import catalogue, matching
 from fxfix.patterns.fault import Fault, Operator, names_matching, operator_name
-from fxfix.report import Report
+from fxfix.report import CURED, Report
 
 __all__ = ["assert_cured", "assert_fault"]
+_USE_ASSERT_CURED = "If it relies on a decomposition, test it with fxfix.testing.assert_cured."
 
 
 def assert_cured(
@@ -29,7 +31,8 @@ def assert_cured(
 ) -> Report:
     """Assert that fxfix changes `function`, that the operators in `gone` reach no compiler, and that it equals eager.
 
-    Gradients are compared for inputs that require one. `options` are those of `fxfix.backend`, bar the compiler.
+    All that it returns or changes is compared, and the gradients of inputs and weights that require one. `rtol` and
+    `atol` replace the measured allowance for rounding. `options` are those of `fxfix.backend`, bar the compiler.
     """
     seen: set[str] = set()
 
@@ -38,25 +41,41 @@ def assert_cured(
         return gm.forward
 
     recording = backend(record, **options)
+    report = recording.report
     torch._dynamo.reset()
-    actual = evaluate(torch.compile(function, backend=recording, dynamic=dynamic, fullgraph=True), inputs)
-    if not recording.report.events:
+    compiled = torch.compile(function, backend=recording, dynamic=dynamic, fullgraph=True)
+    with mock.patch.object(matching, "RAISE_ON_CRASH", True):
+        verdict = compare(compiled, function, inputs, rtol=rtol, atol=atol)
+    if not report.events:
         raise AssertionError("No fault applied: fxfix changed nothing.")
     unwanted = gone if isinstance(gone, list | tuple | set) else [gone]
     if remaining := sorted(seen.intersection(map(operator_name, unwanted))):
-        raise AssertionError(f"{', '.join(remaining)} still reached the compiler.\n{recording.report}")
-    torch.testing.assert_close(actual, evaluate(function, inputs), rtol=rtol, atol=atol, equal_nan=True)
-    return recording.report
+        raise AssertionError(f"{', '.join(remaining)} still reached the compiler.\n{report}")
+    if not verdict.ok:
+        raise AssertionError(f"The cured function is not close to eager: {verdict.problem}.")
+    if verdict.uncompared:
+        report.notes.append(f"Not compared with eager: {'; '.join(verdict.uncompared)}.")
+    return report
 
 
 def assert_fault(fault: Fault, *, rtol: float | None = None, atol: float | None = None) -> None:
-    """Assert that each of a fault's examples meets it and is cured, with static and with dynamic shapes."""
+    """Assert that each of a fault's examples meets it and gets one of its cures, with static and dynamic shapes."""
     if not fault.examples:
         raise OptionError(f"The fault {fault.name!r} has no examples to test.")
-    own = [] if fault in catalogue() else [fault]
+    if not fault.cures:
+        raise AssertionError(f"The fault {fault.name!r} has no cure. {_USE_ASSERT_CURED}")
+    cures = [cure.name for cure in fault.cures]
+    enable = [fault.name, *(cures if all(cure.opt_in for cure in fault.cures) else ())]
+    options: dict[str, Any] = dict(faults=[] if fault in catalogue() else [fault], enable=enable)
     for number, example in enumerate(fault.examples, 1):
+        options |= dict(target=example.target, rtol=example.tolerance, atol=example.tolerance)
+        options |= {name: given for name, given in dict(rtol=rtol, atol=atol).items() if given is not None}
         for dynamic in (False, True):
-            options: dict[str, Any] = dict(target=example.target, faults=own, enable=[fault.name])
-            report = assert_cured(example.function, example.inputs(), dynamic=dynamic, rtol=rtol, atol=atol, **options)
-            if not any(event.fault == fault.name for event in report.events):
+            report = assert_cured(example.function, example.inputs(), dynamic=dynamic, **options)
+            met = [event for event in report.events if event.fault == fault.name]
+            if not met:
                 raise AssertionError(f"Example {number} does not meet the fault {fault.name!r}.\n{report}")
+            if not any(event.kind == CURED and event.cure in cures for event in met):
+                shapes = "dynamic" if dynamic else "static"
+                problem = f"With {shapes} shapes, example {number} got no cure of the fault {fault.name!r}."
+                raise AssertionError(f"{problem} {_USE_ASSERT_CURED}\n{report}")

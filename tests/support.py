@@ -38,7 +38,7 @@ class Run:
 
     @property
     def outside(self):
-        return [event.operator for event in self.report.events if event.kind in ("outside", "cpu")]
+        return [e.operator for e in self.report.events if e.kind in ("outside", "cpu") for _ in range(e.count)]
 
 
 def run(

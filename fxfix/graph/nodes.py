@@ -2,8 +2,6 @@
 
 import enum
 import operator
-import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,8 +19,6 @@ from fxfix.patterns.operators import is_custom
 aten = torch.ops.aten
 _SIZE_QUERIES = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")
 _ASSERTIONS = ("aten._assert_", "aten._functional_assert_", "aten.sym_constrain_range", "aten._linalg_check_errors")
-_FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+).*\n?(?P<code>(?![ \t]*File ").*)')
-LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 
 
 class Place(enum.Enum):
@@ -207,16 +203,3 @@ def written_nodes(node: Node) -> list[Node]:
 def written_bases(graph: Graph) -> set[Node]:
     """The nodes whose memory the graph changes in place."""
     return {base_node(written) for node in calls(graph) for written in written_nodes(node)}
-
-
-def source_line(node: Node) -> str | None:
-    """`file:line: code` of the innermost frame that is not PyTorch's own."""
-    frames = list(_FRAME.finditer(node.meta.get(meta.STACK_TRACE) or ""))
-    own = [frame for frame in frames if not frame["file"].startswith(LIBRARIES)]
-    if not own:  # a model made of PyTorch's own modules has no line of the user's
-        modules = node.meta.get(meta.MODULES) or node.meta.get(meta.FORWARD_MODULES) or {}
-        path, kind = next(reversed(modules.values()), (None, None))
-        if path or not frames:
-            return path and f"the module {path} ({getattr(kind, '__name__', kind)})"
-        own = frames
-    return f"{own[-1]['file']}:{own[-1]['line']}: {own[-1]['code'].strip()}".removesuffix(": ")

@@ -1,20 +1,42 @@
-"""Run a model for comparison: its outputs, what it did to its inputs, and its gradients."""
+"""Run a call for comparison: all that it returns, all that it changes, and its gradients."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fxfix.numerics.contents import PLAIN, leaves
+from fxfix.numerics.copies import Copier, Device
+from fxfix.numerics.model_state import ModelState
+
+OUTPUTS, INPUTS, GRADIENTS, STATE = "outputs", "inputs", "gradients", "state"
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    if tensor.layout is not torch.strided:
-        return tensor.detach().clone()
-    # Copy the storage, not the elements: strides and offsets are part of what is tested.
-    storage = tensor.untyped_storage().clone()
-    copy = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-    return (copy.conj() if tensor.is_conj() else copy).requires_grad_(tensor.requires_grad)
+class Evaluation(dict[str, list[Any]]):
+    """Tensors and numbers, in a list for each of "outputs", "inputs", "gradients" and perhaps "state"."""
+
+    def __init__(self) -> None:
+        super().__init__({OUTPUTS: [], INPUTS: [], GRADIENTS: []})
+        self.named: dict[str, Any] = {}  # the same, with text and the like, under names such as "output.logits"
+        self.groups: dict[str, str] = {}  # the list that each name belongs to
+        self.opaque: list[str] = []  # the outputs that cannot be compared
+
+    def add(self, group: str, found: Iterable[tuple[str, Any]]) -> None:
+        for name, value in found:
+            if isinstance(value, numpy.ndarray | numpy.generic):
+                value = _from_numpy(value)
+            if isinstance(value, Tensor | int | float | complex):
+                value = value.detach() if isinstance(value, Tensor) else value
+                if group != INPUTS or isinstance(value, Tensor):
+                    self.setdefault(group, []).append(value)
+            elif not isinstance(value, (list, set, frozenset, *PLAIN)):
+                if group == OUTPUTS and not isinstance(value, torch.device | type):
+                    self.opaque.append(f"{name}, a {type(value).__name__}")
+                continue
+            self.named[name], self.groups[name] = value, group
 
 
 def evaluate(
@@ -22,20 +44,58 @@ def evaluate(
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
     parameters: Sequence[Tensor] = (),
-) -> dict[str, list[Any]]:
-    """Call `function` on copies of its inputs. Gradients are taken for the inputs and parameters that require one."""
-    args, kwargs = tree_map_only(Tensor, _copy, (list(args), dict(kwargs or {})))
-    inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    leaves = tree_leaves(function(*args, **kwargs))
-    outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor | int | float | complex)]
-    sources = [tensor for tensor in (*inputs, *parameters) if tensor.requires_grad]
+    *,
+    state: ModelState | None = None,
+    device: Device = None,
+    gradients: bool = True,
+    around: contextlib.AbstractContextManager[Any] | None = None,
+) -> Evaluation:
+    """Call `function` on copies of its inputs. Gradients are taken for the inputs and parameters that require one.
+
+    With a `state`, what the call does to it is a result too, and is undone. Inputs and state are moved to `device`.
+    `around` is a context for the call and its backward alone.
+    """
+    args, kwargs = Copier(device)((list(args), dict(kwargs or {})))
+    given = {f"input {key}": value for key, value in (*enumerate(args), *kwargs.items())}
+    sources = {name: leaf for key, value in given.items() for name, leaf in leaves(value, key)}
+    sources |= state.parameters if state else {}
+    sources |= {f"parameter {index}": parameter for index, parameter in enumerate(parameters)}
+    wanted = {id(t): name for name, t in reversed(sources.items()) if isinstance(t, Tensor) and t.requires_grad}
+    sources = {name: tensor for name, tensor in sources.items() if wanted.get(id(tensor)) == name}
+    evaluation = Evaluation()
+    with state.borrowed(device) if state else contextlib.nullcontext():
+        with around or contextlib.nullcontext():
+            outputs = list(leaves(function(*args, **kwargs), "output"))
+            found = _gradients([output for _, output in outputs], sources) if gradients else []
+        evaluation.add(OUTPUTS, outputs)
+        evaluation.add(GRADIENTS, found)
+        for key, value in given.items():
+            evaluation.add(INPUTS, ((f"{name} after the call", leaf) for name, leaf in leaves(value, key)))
+        if state:
+            evaluation.add(STATE, ((f"{name} after the call", tensor) for name, tensor in state.now().items()))
+    return evaluation
+
+
+def _gradients(outputs: Sequence[Any], sources: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
     results = [output for output in outputs if isinstance(output, Tensor) and output.requires_grad]
-    gradients: Sequence[Tensor] = []
-    if sources and results:
-        # Random weights: under a plain sum, a gradient that lands in the wrong place could go unseen.
-        generator = torch.Generator().manual_seed(0)
-        weights = [torch.randn(r.shape, dtype=r.dtype, generator=generator).to(r.device) for r in results]
-        gradients = torch.autograd.grad(results, sources, weights, materialize_grads=True)
-    found = {"outputs": outputs, "inputs": inputs, "gradients": list(gradients)}
-    detached: dict[str, list[Any]] = tree_map_only(Tensor, Tensor.detach, found)
-    return detached
+    if not sources or not results:
+        return []
+    results = [r if r.layout is torch.strided else r.to_dense() for r in results]
+    # Random weights: under a plain sum, a gradient that lands in the wrong place could go unseen.
+    generator = torch.Generator().manual_seed(0)
+    weights = [_weight(result, generator) for result in results]
+    found = torch.autograd.grad(results, list(sources.values()), weights, materialize_grads=True)
+    return [(f"the gradient of {name}", gradient) for name, gradient in zip(sources, found, strict=True)]
+
+
+def _weight(result: Tensor, generator: torch.Generator) -> Tensor:
+    drawn_as = result.dtype if result.element_size() > 1 else torch.float32  # float8 has no random numbers
+    weight = torch.randn(result.shape, dtype=drawn_as, generator=generator, device="cpu")
+    return weight.to(result.dtype).to(result.device)
+
+
+def _from_numpy(array: Any) -> Any:
+    try:
+        return torch.from_numpy(numpy.array(array))
+    except (TypeError, ValueError):  # text, dates or objects
+        return array.tolist()

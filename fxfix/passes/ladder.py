@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 from fxfix import report
 from fxfix.graph import meta, nodes
 from fxfix.graph.nodes import Place
+from fxfix.graph.source import location_of
 from fxfix.graph.tracing import splice
 from fxfix.graph.uses import must_stay_a_view, used_outputs
 from fxfix.passes.protocol import Compiler
@@ -212,7 +213,7 @@ class Ladder:
 
 def event_for(node: Node, kind: str, reason: str, action: str, fault: str | None = None) -> Event:
     name, values = operator_name(nodes.real_operator(node)), describe_arguments(node.target, *nodes.values_of(node))
-    return Event(kind, name, reason, action, values, nodes.source_line(node), fault)
+    return Event(kind, name, reason, action, values, fault=fault, **location_of(node))
 
 
 def _key(node: Node, call: Call) -> Hashable:

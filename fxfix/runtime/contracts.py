@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 from fxfix import report
 from fxfix.errors import ShapeMismatch, first_line
 from fxfix.graph import nodes
+from fxfix.graph.source import source_line
 from fxfix.passes.ladder import event_for
 from fxfix.passes.protocol import Runner
 from fxfix.patterns.arguments import describe, signature
@@ -154,7 +155,7 @@ def _fits(fake: Any, real: Any) -> bool:
 def _check(node: Node, promised: Any, results: Any) -> None:
     is_several = isinstance(promised, list | tuple)
     for output, want, got in _breaches("output" if is_several else "output 0", promised, results, {}):
-        where = f"\n    at: {line}" if (line := nodes.source_line(node)) else ""
+        where = f"\n    at: {line}" if (line := source_line(node)) else ""
         raise ShapeMismatch(
             f"{operator_name(nodes.real_operator(node))}: {output} is {_show(got)}, but the operator's fake kernel "
             f"promised {_show(want)}.{where}\nMend whichever of the two is wrong. If the operator comes from a vendor "

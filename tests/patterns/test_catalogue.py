@@ -3,7 +3,7 @@
 import pytest
 from support import run
 
-from fxfix.patterns import catalogue
+from fxfix.patterns import catalogue, matching
 from fxfix.patterns.fault import ACLNN, GE
 from fxfix.target import Target
 
@@ -23,7 +23,8 @@ def test_a_fault_says_what_it_rests_on(fault):
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["static", "dynamic"])
 @pytest.mark.parametrize(("fault", "example"), EXAMPLES)
-def test_an_example_meets_its_fault_and_is_cured(fault, example, dynamic):
+def test_an_example_meets_its_fault_and_is_cured(fault, example, dynamic, monkeypatch):
+    monkeypatch.setattr(matching, "RAISE_ON_CRASH", True)
     target = Target(example.target)
     compiler = "torchair" if fault.in_scope(target, {GE}) else "eager"
     forced = fault.opt_in or not fault.in_scope(target, {GE, ACLNN})
@@ -39,3 +40,5 @@ def test_an_example_meets_its_fault_and_is_cured(fault, example, dynamic):
         atol=example.tolerance,
     )
     assert fault.name in result.faults, result.report
+    if cures := {cure.name for cure in fault.cures if not cure.opt_in}:
+        assert cures & {event.cure for event in result.report.events if event.kind == "cured"}, result.report

@@ -8,8 +8,8 @@ from torch.fx import Node
 from fxfix import report
 from fxfix.compilers.inductor.proof import Unproven
 from fxfix.errors import first_line
-from fxfix.graph import nodes
 from fxfix.graph.numel import Numel
+from fxfix.graph.source import source_line
 from fxfix.options import FROZEN_LAUNCH
 from fxfix.patterns.fault import operator_name
 from fxfix.report import Event
@@ -18,7 +18,7 @@ WHOLE_GRAPH = "the whole graph"
 
 
 def _cured(node: Node | None, fault: str | None, reason: str, cure: str, action: str, **values: str) -> Event:
-    operator, source = (operator_name(node.target), nodes.source_line(node)) if node else (WHOLE_GRAPH, None)
+    operator, source = (operator_name(node.target), source_line(node)) if node else (WHOLE_GRAPH, None)
     return Event(report.CURED, operator, reason, f"{cure}. {action}", values, source, fault, cure)
 
 
@@ -58,10 +58,10 @@ def padding_masked(node: Node | None, kernel: str) -> Event:
 
 
 def static_compiles(error: Exception, varying: Mapping[Node, Numel], bound: int) -> Event:
-    sources = (nodes.source_line(node) for node in varying if node.op != "placeholder")
+    sources = (source_line(node) for node in varying if node.op != "placeholder")
     fault, source = None, next(filter(None, sources), None)
     if isinstance(error, Unproven):
-        fault, source = FROZEN_LAUNCH, nodes.source_line(error.origin) if error.origin else source
+        fault, source = FROZEN_LAUNCH, source_line(error.origin) if error.origin else source
         reason = f"its kernels may hold the first input's sizes: {error}"
     else:
         reason = f"code generation for dynamic shapes failed: {first_line(error)}"

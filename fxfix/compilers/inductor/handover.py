@@ -30,14 +30,14 @@ def compile_aten(
     settings.pop("get_decomp_fn", None)  # our table has done its work, and inductor cannot make a cache key of it
     orders = {} if settings.get("is_inference") or settings.get("is_backward") else _saved_orders(gm)
     compiler = InductorCompiler(job, target, patches, gm, example_inputs, settings)
-    events_before = len(job.recorder.report.events)
+    events_before = job.recorder.total
     runner = job.handler()(gm, example_inputs, compiler)
     whole, compiler.may_be_whole = compiler.whole, False
     if whole is None:
         return boxed(runner)
     if runner is not whole:
         return boxed(_with_traced_strides(runner, orders))
-    if len(job.recorder.report.events) == events_before:
+    if job.recorder.total == events_before:
         return whole.code
     # AOTAutograd would cache inductor's own object, and a warm start would then have no events to report.
     return _uncacheable(whole.code)

@@ -20,6 +20,7 @@ from fxfix.compilers.inductor.launch import check_launch, repair_launch, varying
 from fxfix.compilers.inductor.multi_axis import tile_reduced_axes_only, with_padding_masked
 from fxfix.compilers.inductor.proof import Fitting, Unproven
 from fxfix.graph import meta, nodes
+from fxfix.graph.source import source_line
 from fxfix.private import hooked
 from fxfix.report import Event
 
@@ -57,7 +58,7 @@ class Watcher:
             raise
         by_name = {node.name: node for node in gm.graph.nodes}
         return code, [
-            replace(one.event, source=nodes.source_line(by_name[one.node])) if one.node in by_name else one.event
+            replace(one.event, source=source_line(by_name[one.node])) if one.node in by_name else one.event
             for one in getattr(code, _REPAIRS, ())
         ]
 

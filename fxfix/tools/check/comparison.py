@@ -3,8 +3,6 @@
 import dataclasses
 import logging
 import sys
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -13,14 +11,14 @@ from torch.utils._pytree import tree_map_only
 from fxfix.backend import Backend
 from fxfix.errors import Error, ModelError, ShapeMismatch, StrictError
 from fxfix.graph import nodes
-from fxfix.numerics.evaluation import evaluate
+from fxfix.graph.source import source_line
+from fxfix.numerics import Reference
 from fxfix.options import Options
 from fxfix.passes.ladder import Ladder
 from fxfix.passes.protocol import Compiler
 from fxfix.patterns.fault import operator_name
 from fxfix.report import Event
 from fxfix.simulator import standin
-from fxfix.tools.check.difference import compare
 from fxfix.tools.check.result import CheckReport, Outcome, Refusal
 from fxfix.tools.check.subject import Subject, explained
 
@@ -46,27 +44,32 @@ class Comparison:
         self._noted: list[Event] = []
 
     def run(self) -> CheckReport:
+        with torch.set_grad_enabled(self._backward):
+            return self._run()
+
+    def _run(self) -> CheckReport:
         say("running the model eagerly")
         try:
-            expected = self._evaluate(self._subject.model)
+            subject = self._subject
+            reference = Reference(subject.model, subject.args, subject.kwargs, gradients=self._backward)
         except (Exception, SystemExit) as error:
             raise ModelError(f"The model fails in eager, before any compiler sees it: {explained(error)}") from error
-        if self._backward and not expected["gradients"]:
+        if self._backward and not reference.expected["gradients"]:
             raise ModelError("There is no backward to check: no output depends on anything that needs a gradient.")
         say("tracing the model")
         backend = Backend(self._options, self._survey)
-        notes = self._compare(backend, expected)
+        notes = self._compare(backend, reference)
         events = [event for event in (*backend.report.events, *self._noted) if not event.operator.startswith(_CPU_ONLY)]
         cpu_only = sorted({event.operator for event in backend.report.events if event.operator.startswith(_CPU_ONLY)})
         notes += [_CPU_ONLY_NOTE.format(name) for name in cpu_only]
         notes += backend.report.notes or ["Nothing ran on an NPU."]
         return CheckReport(events, notes, str(self._target), self._outcome)
 
-    def _compare(self, backend: Backend, expected: dict[str, list[Any]]) -> list[str]:
+    def _compare(self, backend: Backend, reference: Reference) -> list[str]:
         outcome = self._outcome
         try:
             with standin.device(standin.documented_limits if self._has_limits else lambda graph: None) as graphs:
-                actual = self._evaluate(torch.compile(self._subject.model, backend=backend, dynamic=self._dynamic))
+                actual = reference.run(torch.compile(self._subject.model, backend=backend, dynamic=self._dynamic))
         except (StrictError, ShapeMismatch) as error:
             outcome.failure = str(error)
             return []
@@ -77,43 +80,12 @@ class Comparison:
             outcome.failure = f"it does not compile, {explained(getattr(error, 'inner_exception', error))}"
             return []
         outcome.ge_graphs = len(graphs)
-        outcome.compared = [name for name in ("outputs", "gradients") if expected[name]]
-        if not outcome.compared:
-            return ["The model returned no tensor or number, so nothing was compared with eager."]
-        outcome.difference, disagreement = compare(actual, expected)
-        if disagreement and compare(self._evaluate(self._subject.model), expected)[1]:
-            outcome.difference = None
-            return ["Two eager calls of this model differ from each other, so it was not compared with eager."]
-        if disagreement and not compare(actual, expected, self._nudged())[1]:
-            return ["The model magnifies rounding: eager moves as far when its inputs change in their last digit."]
-        outcome.failure = disagreement
-        return []
-
-    def _nudged(self) -> dict[str, list[Any]]:
-        """Eager's results, for inputs and parameters that are off by one rounding error."""
-        subject = self._subject
-        floats = [
-            t for t in nodes.tensors_in([subject.args, subject.kwargs, subject.parameters]) if t.is_floating_point()
-        ]
-        saved = [tensor.data for tensor in floats]
-        for tensor in floats:
-            noise = torch.randn_like(tensor) * torch.finfo(tensor.dtype).eps * (tensor != tensor.round())  # not masks
-            tensor.data = torch.where(tensor.isfinite(), tensor + tensor * noise, tensor).detach()
-        try:
-            return self._evaluate(subject.model)
-        finally:
-            for tensor, data in zip(floats, saved, strict=True):
-                tensor.data = data
-
-    def _evaluate(self, function: Callable[..., Any]) -> dict[str, list[Any]]:
-        subject = self._subject
-        with torch.no_grad():
-            for buffer, saved in zip(subject.buffers, self._buffers, strict=False):
-                if buffer.shape == saved.shape and not torch.equal(buffer, saved):
-                    buffer.copy_(saved)
-        torch.manual_seed(0)
-        with torch.set_grad_enabled(self._backward):
-            return evaluate(function, subject.args, subject.kwargs, subject.parameters)
+        outcome.compared = [name for name in ("outputs", "gradients") if reference.expected[name]]
+        verdict = reference.judge(actual)
+        if not verdict.ok:
+            verdict = reference.judge(actual, reference.unrepeatable())
+        outcome.difference, outcome.failure = verdict.difference, verdict.problem
+        return [f"Not compared: {what}." for what in verdict.uncompared]
 
     def _survey(self, gm: GraphModule, compiler: Compiler) -> None:
         """Look at each graph as plain torchair would get it."""
@@ -125,7 +97,7 @@ class Comparison:
         for node in calls:
             name = operator_name(nodes.real_operator(node))
             if not name.startswith(_CPU_ONLY) and (reason := self._refusal(node, compiler)):
-                self._outcome.refused.append(Refusal(name, reason, nodes.source_line(node)))
+                self._outcome.refused.append(Refusal(name, reason, source_line(node)))
 
     def _refusal(self, node: Node, compiler: Compiler) -> str | None:
         call = (node.target, *nodes.values_of(node))

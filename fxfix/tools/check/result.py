@@ -57,7 +57,7 @@ class CheckReport(Report):
     def _after(self) -> list[str]:
         lines, outcome = [], self._outcome
         if outcome.refused is not None and (self.ok or self.difference is not None):
-            outside = sum(event.kind in (OUTSIDE, CPU) for event in self.events)
+            outside = sum(event.count for event in self.events if event.kind in (OUTSIDE, CPU))
             graphs = _count(outcome.ge_graphs, "GE graph")
             lines.append(f"With fxfix: 0 nodes refused, {graphs}, {_count(outside, 'node')} outside the graph.")
         if self.difference is not None:

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from fxfix.errors import ModelError, first_line, unknown_name
-from fxfix.graph.nodes import LIBRARIES, tensors_in
+from fxfix.graph.nodes import tensors_in
+from fxfix.graph.source import is_framework_file
 
 _FORMS = "(model, args) or (model, args, kwargs)"
 
@@ -122,6 +123,6 @@ def _from_archive(path: Path) -> Subject:
 def explained(error: BaseException) -> str:
     """An error of the user's own code, on one line, with the place in that code."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith((*LIBRARIES, "<frozen"))]
+    own = [frame for frame in frames if not is_framework_file(frame.filename)]
     place = f" (at {own[-1].filename}:{own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {first_line(error)}{place}"

@@ -1,7 +1,6 @@
 """One run of one example, plain or cured, against eager on the CPU. The selftest gives each a process of its own."""
 
 import contextlib
-import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxfix import report
 from fxfix.backend import backend
 from fxfix.compilers.torchair import entry as torchair
 from fxfix.errors import first_line
-from fxfix.numerics.evaluation import evaluate
+from fxfix.numerics import Reference
 from fxfix.options import Options
 from fxfix.patterns import catalogue
 from fxfix.patterns.fault import ACLNN, GE, INDUCTOR, ROUTES, Example, Fault
@@ -25,7 +22,7 @@ from fxfix.target import Target
 
 _COMPILERS = {GE: "torchair", ACLNN: "eager", INDUCTOR: "inductor"}
 # A chip sums in another order than the CPU. In float32 this still tells the tanh form of gelu from the exact one.
-_ON_A_CHIP = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-4, torch.complex64: 1e-4}
+_ON_A_CHIP = 1e-4
 _TIMED_CALLS = 5
 
 
@@ -51,17 +48,16 @@ def run_example(
     if wheel_root and route != GE and not cured:
         return {"route": route, "outcome": "not run", "detail": f"the {route} route needs a chip"}
     torch.manual_seed(0)
-    inputs = example.inputs()
-    expected = evaluate(example.function, inputs)
-    inputs = tree_map_only(Tensor, lambda t: t.detach().to(device).requires_grad_(t.requires_grad), list(inputs))
+    least = max(example.tolerance or 0, 0 if wheel_root else _ON_A_CHIP)
+    reference = Reference(example.function, example.inputs(), least=least)
     function, events = _cured(fault, example, route, target, bool(wheel_root)) if cured else _plain(example, route)
     with _watching_stand_in() as refusals:
         try:
-            actual, timings = _timed(lambda: evaluate(function, inputs), device)
+            actual, timings = _timed(lambda: reference.run(function, device), device)
         except Exception as error:
             cause = getattr(error, "inner_exception", error)  # dynamo's own first line names only the backend
             return {"route": route, "outcome": "error", "detail": first_line(cause), "modelled": bool(refusals)}
-    difference = _difference(actual, expected, example.tolerance, {} if wheel_root else _ON_A_CHIP)
+    difference = reference.judge(actual).problem
     return {
         "route": route,
         "outcome": "wrong" if difference else "right",
@@ -118,22 +114,6 @@ def _timed(call: Callable[[], Any], device: str) -> tuple[Any, dict[str, float]]
         wait()
         seconds.append(time.perf_counter() - start)
     return results[0], {"first_call_seconds": seconds[0], "call_seconds": statistics.median(seconds[1:])}
-
-
-def _difference(actual: Any, expected: Any, tolerance: float | None, least: dict[torch.dtype, float]) -> str:
-    """Empty if outputs, inputs and gradients all equal eager's."""
-    for part in expected:
-        if len(actual[part]) != len(expected[part]):
-            return f"{len(actual[part])} {part}, where eager has {len(expected[part])}"
-        for got, wanted in zip(tree_leaves(actual[part]), tree_leaves(expected[part]), strict=True):
-            allowed = max(tolerance or 0, least.get(getattr(wanted, "dtype", torch.int64), 0)) or None
-            compare = functools.partial(torch.testing.assert_close, rtol=allowed, atol=allowed, equal_nan=True)
-            try:
-                compare(got.cpu() if isinstance(got, Tensor) else got, wanted)
-            except AssertionError as error:
-                worst = [line for line in str(error).splitlines() if "absolute difference" in line.lower()]
-                return f"{part} differ: {worst[0].partition(' (up to')[0] if worst else first_line(error)}"
-    return ""
 
 
 def _departures(events: Sequence[report.Event]) -> str:

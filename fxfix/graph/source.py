@@ -1,0 +1,98 @@
+"""Where a node or a call comes from: its line, the user's own line above that, and its module."""
+
+import functools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import TypedDict
+
+import torch
+from torch.fx import Node
+
+Frame = tuple[str, int, str]  # file, line number, and the code if it is known
+_FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+).*\n?(?P<code>(?![ \t]*File ").*)')
+_FRAMEWORK = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+_GENERATED = ("<frozen", "<string>", "<eval_with_key")
+_PYTHON = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts"))
+_INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
+_VENDOR = re.compile(r"[\\/]torch_npu[\\/]")
+_DYNAMO_ROOT = re.compile(r"^[LG]\['self'\]\.?|^[LG]\['(\w+)'\]")
+_MODULE_TABLE = re.compile(r"\.?_modules\['([^']+)'\]")
+
+
+class Location(TypedDict):
+    """These fields of an event: `Event(..., **location_of(node))`."""
+
+    source: str | None
+    caller: str | None
+    module: str | None
+
+
+@functools.cache
+def is_framework_file(file: str) -> bool:
+    return file.startswith((*_FRAMEWORK, *_GENERATED)) or bool(_VENDOR.search(file))
+
+
+@functools.cache
+def is_users_file(file: str) -> bool:
+    return not (is_framework_file(file) or file.startswith(_PYTHON) or _INSTALLED.search(file))
+
+
+def source_line(node: Node) -> str | None:
+    """`file:line: code` of the innermost frame that is not PyTorch's own."""
+    frames = _frames_of(node)
+    if line := _first(frame for frame in frames if not is_framework_file(frame[0])):
+        return line
+    module = _module_of(node)  # a model made of PyTorch's own modules has no line of the user's
+    return f"the module {module}" if module else _first(frames)
+
+
+def location_of(node: Node) -> Location:
+    """Call it while the node is compiled: after a graph break, the user's line is on the stack and not in the node."""
+    source, frames = source_line(node), [*_frames_of(node), *_live_frames()]
+    caller, module = _first(frame for frame in frames if is_users_file(frame[0])), _module_of(node)
+    return Location(source=source, caller=caller if caller != source else None, module=module)
+
+
+def location_in(frames: Iterable[Frame] | None = None) -> Location:
+    """For frames, innermost first. By default they are those of the call that is running."""
+    source = None
+    for frame in _live_frames() if frames is None else frames:
+        if is_users_file(frame[0]):
+            line = _first([frame])
+            return Location(source=source or line, caller=source and line, module=None)
+        if source is None and not is_framework_file(frame[0]) and _INSTALLED.search(frame[0]):
+            source = _first([frame])
+    return Location(source=source, caller=None, module=None)
+
+
+def _frames_of(node: Node) -> list[Frame]:
+    found = _FRAME.finditer(node.meta.get("stack_trace") or "")
+    return [(frame["file"], int(frame["line"]), frame["code"]) for frame in found][::-1]
+
+
+def _live_frames() -> Iterator[Frame]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame.f_code.co_filename, frame.f_lineno, ""
+        frame = frame.f_back
+
+
+def _first(frames: Iterable[Frame]) -> str | None:
+    for file, number, code in frames:
+        return f"{file}:{number}: {(code or linecache.getline(file, number)).strip()}".removesuffix(": ")
+    return None
+
+
+def _module_of(node: Node) -> str | None:
+    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    if not modules:
+        return None
+    path, kind = next(reversed(modules.values()))
+    path = _MODULE_TABLE.sub(r".\1", _DYNAMO_ROOT.sub(lambda root: root[1] or "", path)).lstrip(".")
+    name = getattr(kind, "__name__", str(kind).rpartition(".")[2])
+    return f"{path} ({name})" if path else name

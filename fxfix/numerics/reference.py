@@ -1,0 +1,97 @@
+"""One eager call, as the measure of other ways to make it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from fxfix.numerics.copies import Device
+from fxfix.numerics.evaluation import STATE, Evaluation, evaluate
+from fxfix.numerics.judge import Judge, Verdict
+from fxfix.numerics.model_state import ModelState
+
+
+class Reference:
+    """Runs `function` eagerly, on `device`. No run leaves a trace in its inputs, its weights or its buffers.
+
+    Gradients are taken for the inputs and weights that require one, unless `gradients` is false.
+    `around` is a context for that first run. `tolerances` are `rtol`, `atol` and `least`, as for `Judge`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        device: Device = None,
+        gradients: bool = True,
+        around: AbstractContextManager[Any] | None = None,
+        **tolerances: Any,
+    ) -> None:
+        self._function, self._device, self.state = function, device, ModelState(function)
+        self._evaluate = functools.partial(evaluate, args=args, kwargs=kwargs, state=self.state, gradients=gradients)
+        self._random_state = torch.get_rng_state()
+        self.expected = self.run(function, device, around)
+        self._judge = Judge(
+            self.expected.named, lambda rounding: self.run(function, device, rounding).named, **tolerances
+        )
+
+    def run(
+        self, function: Callable[..., Any], device: Device = None, around: AbstractContextManager[Any] | None = None
+    ) -> Evaluation:
+        """Make the call through another function, such as the compiled one."""
+        with _drawing_from(self._random_state):
+            return self._evaluate(function, device=device, around=around)
+
+    def judge(self, actual: Evaluation, skip: Mapping[str, str] = {}) -> Verdict:
+        """`skip` holds the names of results to leave out, each with its reason."""
+        expected, groups = self.expected, self.expected.groups | actual.groups
+        # Libraries keep caches of their own, and some fill them only when they are not being compiled.
+        lone = sorted(name for name in expected.named.keys() ^ actual.named.keys() if groups[name] == STATE)
+        skip = {**dict.fromkeys(lone, "which only one of the runs made"), **skip}
+        verdict = self._judge(actual.named, skip)
+        verdict.uncompared += [*expected.opaque, *(f"{name}, {reason}" for name, reason in skip.items())]
+        return verdict
+
+    def unrepeatable(self) -> dict[str, str]:
+        """The results that depend on random numbers, or on state that was not found, for `judge` to skip."""
+        with _drawing_from(torch.Generator().manual_seed(torch.initial_seed() ^ 1).get_state()):
+            other = self._evaluate(self._function, device=self._device)
+        differing = Judge(self.expected.named)(other.named).problems
+        return dict.fromkeys(differing, "which differs between two eager calls")
+
+
+@contextlib.contextmanager
+def _drawing_from(state: torch.Tensor) -> Iterator[None]:
+    before = torch.get_rng_state()
+    torch.set_rng_state(state)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(before)
+
+
+def compare(
+    candidate: Callable[..., Any],
+    eager: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    device: Device = None,
+    **tolerances: Any,
+) -> Verdict:
+    """Call both, and judge the first by the second. For `candidate`, inputs and weights are moved to `device`."""
+    reference = Reference(eager, args, kwargs, **tolerances)
+    return reference.judge(reference.run(candidate, device))
+
+
+def assert_same(*args: Any, **kwargs: Any) -> Verdict:
+    """As `compare`, but a difference raises AssertionError."""
+    verdict = compare(*args, **kwargs)
+    if not verdict.ok:
+        raise AssertionError(verdict.problem)
+    return verdict
