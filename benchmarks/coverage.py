@@ -30,7 +30,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fxfix
 from fxfix.errors import first_line
 from fxfix.numerics.evaluation import evaluate
-from fxfix.simulator import front_end, standin, wheel
+from fxfix.simulator import front_end, ge, wheel
 
 PAGE = Path(__file__).parent.parent / "docs" / "coverage.md"
 START, END = "<!-- measured -->", "<!-- /measured -->"
@@ -81,7 +81,7 @@ def run_sample(name, sample, compiler, options):
         backend = fxfix.backend("torchair", target=TARGET)
     expected = evaluate(function, args, sample.kwargs)
     torch._dynamo.reset()
-    with standin.device() as graphs:
+    with ge.watch() as graphs:
         compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=options.dynamic)
         actual = evaluate(compiled, args, sample.kwargs)
     torch.testing.assert_close(actual, expected, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True)

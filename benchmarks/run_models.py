@@ -21,7 +21,7 @@ import fxfix
 from benchmarks.models import MODELS, build, has_sdpa
 from fxfix.errors import first_line
 from fxfix.numerics.evaluation import evaluate
-from fxfix.simulator import front_end, standin, wheel
+from fxfix.simulator import front_end, ge, wheel
 
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 TARGET = "A2:8.3.RC2"
@@ -70,7 +70,7 @@ def measure(name: str, setting: Setting) -> Result | None:
     expected = step(model)
     torch._dynamo.reset()
     try:
-        with standin.device() as graphs:
+        with ge.watch() as graphs:
             actual = step(torch.compile(model, backend=backend, dynamic=setting.dynamic))
     except Exception as error:
         return Result("fails", detail=first_line(getattr(error, "inner_exception", error)))

@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_leaves
 
 import fxfix
 from benchmarks.cure_cases import CASES, TIMED
-from fxfix.simulator import front_end, standin, wheel
+from fxfix.simulator import front_end, ge, wheel
 
 PAGE = Path(__file__).parent.parent / "docs" / "figures.md"
 TARGET = "A2:8.3.RC2"
@@ -89,7 +89,7 @@ def ge_count(graphs):
 def handed_to_ge(function, inputs):
     """The GE graphs of one call."""
     torch._dynamo.reset()
-    with standin.device() as graphs:
+    with ge.watch() as graphs:
         torch.compile(function, backend=fxfix.backend(target=TARGET), dynamic=False)(*inputs)
     return graphs
 
@@ -122,7 +122,7 @@ def cures():
 
 def compile_once(model, inputs, backend):
     torch._dynamo.reset()
-    with standin.device() as graphs:
+    with ge.watch() as graphs:
         compiled = torch.compile(model, backend=backend, dynamic=False)
         compiled(**inputs)
     return compiled, graphs

@@ -10,7 +10,7 @@ from torch.distributed._functional_collectives import all_reduce
 from torch.nn.parallel import DistributedDataParallel
 
 import fxfix
-from fxfix.simulator import front_end, standin, wheel
+from fxfix.simulator import front_end, ge, wheel
 
 
 class Net(nn.Module):
@@ -49,7 +49,7 @@ def main():
 
     # DDP's own all-reduce is outside the graph, so one rank may search alone.
     backend = fxfix.backend(target="A2", verify=True)
-    with standin.device(refusing_on_rank_zero):
+    with ge.watch(refusing_on_rank_zero):
         actual = trained(plain, lambda net: torch.compile(DistributedDataParallel(net), backend=backend))
     torch.testing.assert_close(actual, trained(plain, DistributedDataParallel))
     assert any(event.kind == "outside" for event in backend.report.events) == (dist.get_rank() == 0)
@@ -57,7 +57,7 @@ def main():
     for fallback in (["aten.sigmoid"], ["aten.sigmoid", "_c10d_functional.all_reduce"]):
         torch._dynamo.reset()
         backend = fxfix.backend(target="A2", verify=True, fallback=fallback)
-        with standin.device() as graphs:
+        with ge.watch() as graphs:
             actual = trained(reducing, lambda net, backend=backend: torch.compile(net, backend=backend, fullgraph=True))
         torch.testing.assert_close(actual, trained(reducing, lambda net: net))
         assert len(graphs) > 2 and any(event.kind == "unverified" for event in backend.report.events)
@@ -70,7 +70,7 @@ def main():
         raise RuntimeError("op type: Conv2D")
 
     try:
-        with standin.device(refusing):
+        with ge.watch(refusing):
             trained(reducing, lambda net: torch.compile(net, backend=fxfix.backend(target="A2", verify=True)))
     except RuntimeError as error:
         assert "is not run again" in str(error) and len(shown) == 1

@@ -12,7 +12,7 @@ import fxfix
 from fxfix.graph.nodes import calls
 from fxfix.numerics.evaluation import evaluate
 from fxfix.patterns.fault import names_matching
-from fxfix.simulator import standin
+from fxfix.simulator import ge
 
 ROOT = Path(__file__).parent.parent
 
@@ -46,7 +46,7 @@ def run(
 ):
     """Compile once, call on each list of inputs, and assert eager's outputs, mutations and gradients.
 
-    With `whole`, nothing may leave the graph. `chip` holds the stand-in's `refuse` and `compute`.
+    With `whole`, nothing may leave the graph. `chip` holds the arguments of `ge.watch`.
     """
     backend = fxfix.backend(compiler, **{"target": "A2:8.3.RC2", **options})
     result = Run(backend.report)
@@ -59,7 +59,7 @@ def run(
     torch._dynamo.reset()
     compiled = torch.compile(function, backend=counting, dynamic=dynamic, fullgraph=True)
     parameters = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
-    with standin.device(**chip or {}) as result.graphs:
+    with ge.watch(**chip or {}) as result.graphs:
         for inputs in input_sets:
             args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
             actual, expected = (evaluate(f, args, kwargs, parameters) for f in (compiled, function))
@@ -74,7 +74,7 @@ def run_plain(function, inputs, dynamic=False):
     compiled = torch.compile(
         function, backend=sys.modules["torchair"].get_npu_backend(), dynamic=dynamic, fullgraph=True
     )
-    with standin.device():
+    with ge.watch():
         torch.testing.assert_close(evaluate(compiled, inputs), evaluate(function, inputs), equal_nan=True)
 
 

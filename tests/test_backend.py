@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxfix
 from fxfix.graph.nodes import calls
-from fxfix.simulator import standin
+from fxfix.simulator import ge
 
 aten = torch.ops.aten
 
@@ -85,7 +85,7 @@ def test_a_clean_graph_reaches_the_compiler_unchanged():
 
 def test_auto_is_plain_inductor_with_no_npu_and_no_target():
     backend, x = fxfix.backend(), signal()
-    with standin.device() as graphs:
+    with ge.watch() as graphs:
         torch.testing.assert_close(torch.compile(pool, backend=backend)(x), pool(x))
     assert not graphs and not backend.report.events
 
@@ -97,7 +97,7 @@ def test_auto_is_torchair_for_a_target_and_says_that_it_is_offline():
 
 def test_the_named_backend_takes_our_options_and_logs_its_events(caplog):
     x = signal()
-    with caplog.at_level(logging.INFO, "fxfix"), standin.device() as graphs:
+    with caplog.at_level(logging.INFO, "fxfix"), ge.watch() as graphs:
         actual = torch.compile(pool, backend="fxfix", options={"target": "A2"})(x)
     torch.testing.assert_close(actual, pool(x))
     assert len(graphs) == 1 and "avg_pool_stride" in caplog.text
@@ -154,7 +154,7 @@ def test_the_package_imports_no_torch_and_backend_stays_a_function(first):
 def test_a_compiled_model_can_be_copied(duplicate):
     model, x = torch.compile(nn.AvgPool1d(100), backend=fxfix.backend(target="A2:8.5.0")), signal()
     expected = model(x)
-    with standin.device():
+    with ge.watch():
         torch.testing.assert_close(duplicate(model)(x), expected)
 
 
@@ -183,7 +183,6 @@ def test_cond_checkpointing_and_autocast(compiler, verify):
 
 def test_two_threads_compile_and_recover_at_once():
     def refuse(graph):
-        standin.documented_limits(graph)
         if any(op.type == "Sigmoid" for op in graph.ge):
             raise RuntimeError("internal error")
 
@@ -203,5 +202,5 @@ def test_two_threads_compile_and_recover_at_once():
         return sorted(event.kind for event in backend.report.events)
 
     functions = (lambda x: pool(x).sigmoid().sin(), lambda x: pool(x.cos().sigmoid()))
-    with standin.device(refuse), ThreadPoolExecutor(2) as threads:
+    with ge.watch(refuse), ThreadPoolExecutor(2) as threads:
         assert list(threads.map(work, functions)) == [["cured", "cured", "outside"]] * 2

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxfix
 from fxfix.graph.nodes import calls
-from fxfix.simulator import standin
+from fxfix.simulator import ge
 
 
 class Net(nn.Module):
@@ -130,7 +130,7 @@ def test_dynamo_export_gets_the_cures(torchair, config, tmp_path, monkeypatch):
 
 def test_the_hook_says_what_it_cannot_do(torchair, config):
     backend = torchair.get_npu_backend(compiler_config=config)
-    with standin.device(), pytest.warns(fxfix.FallbackWarning, match="cannot run an assertion"):
+    with ge.watch(), pytest.warns(fxfix.FallbackWarning, match="cannot run an assertion"):
         torch.compile(asserts_positive, backend=backend)(torch.ones(3))
     with pytest.raises(Exception, match="must leave the graph, which needs fxfix.backend"):
         torch.compile(torch.linalg.eigvalsh, backend=backend)(torch.eye(3))

@@ -8,25 +8,19 @@ import importlib
 import importlib.util
 import signal
 import sys
-import types
 import warnings
 from pathlib import Path
 from typing import Any
 
 from fxfix.errors import CompilerUnavailable
-from fxfix.private import hooked
-from fxfix.simulator import standin, wheel
+from fxfix.private import hooked, private
+from fxfix.simulator import ge, wheel
 
 NOTE = (
-    "Nothing ran on an NPU: torchair's real converters built the GE graph, "
-    "and the ATen graph behind it was computed on the CPU."
+    "Nothing ran on an NPU: torchair's real converters built the GE graph, and fxfix computed it on the CPU. "
+    "CPU tensors stood for NPU tensors, so what torch_npu does to them was not seen."
 )
 _NATIVE = "torchair.core._torchair"
-
-
-class _AnyName:
-    def __getattr__(self, name: str) -> str:
-        return name
 
 
 def is_offline() -> bool:
@@ -35,7 +29,7 @@ def is_offline() -> bool:
 
 
 def load(root: Path) -> Any:
-    """Import torchair from an unpacked wheel, as a top-level package, with `standin` in place of the chip."""
+    """Import torchair from an unpacked wheel, as a top-level package, with the simulator in place of GE."""
     if "torchair" in sys.modules:
         return sys.modules["torchair"]
     if sys.platform == "win32":
@@ -44,7 +38,8 @@ def load(root: Path) -> Any:
     spec = importlib.util.spec_from_file_location("torchair", folder / "__init__.py")
     assert spec and spec.loader
     torchair = importlib.util.module_from_spec(spec)
-    sys.modules.update({"torchair": torchair, _NATIVE: _native_module()})
+    sys.modules["torchair"] = torchair
+    ge.install()
     try:
         with hooked(signal, "signal", lambda original, *args: None):  # it would take over SIGINT and SIGTERM
             spec.loader.exec_module(torchair)
@@ -58,20 +53,16 @@ def load(root: Path) -> Any:
     with warnings.catch_warnings(), contextlib.suppress(ImportError, AttributeError):
         warnings.simplefilter("ignore")
         importlib.import_module("torchair._ge_concrete_graph.ge_converter.custom")
-    # A user's converter asks CANN whether its operator's package is installed. On the user's chip it will be.
-    asking = importlib.import_module("torchair.ge.ge_custom")
-    vars(asking)["_torchair"] = types.SimpleNamespace(get_registered_ir_def=lambda name: ("SUCCESS", [], [], []))
-    standin.install()
+    _skip_graph_capture()
     return torchair
 
 
-def _native_module() -> types.ModuleType:
-    native = types.ModuleType(_NATIVE)
-    vars(native).update(
-        dict.fromkeys(["InitializeGraphEngine", "FinalizeGraphEngine", "SetDebugLogPath"], lambda *args: None),
-        TorchNpuGraphBase=type("TorchNpuGraphBase", (), {"__init__": lambda self, name: None}),
-        TorchDataType=_AnyName(),
-        check_cann_compat=lambda *args: "",
-        get_registered_ir_def=lambda name: ("ERROR", [], [], []),
-    )
-    return native
+def _skip_graph_capture() -> None:
+    """Graph capture has no converters, and needs a device. So in that mode a graph runs as it is."""
+    compiler = private(importlib.import_module("torchair.npu_fx_compiler"), "_NpuFxCompiler")
+    convert = compiler.__call__
+
+    def convert_for_ge_only(self: Any, gm: Any, example_inputs: Any) -> Any:
+        return convert(self, gm, example_inputs) if self.config.mode.value == "max-autotune" else gm.forward
+
+    compiler.__call__ = convert_for_ge_only

@@ -187,7 +187,7 @@ def _trial(root: str, libraries: str) -> None:
 
 def _load(root: Path, libraries: Path, simulation: Simulation, compute: bool) -> None:
     torch = _import_torch()
-    from fxfix.simulator import kernels
+    from fxfix.simulator import ge, kernels, memory
 
     target = simulation.target
     os.environ["TASK_QUEUE_ENABLE"] = "0"  # a kernel must be called on its operator's thread, and before it returns
@@ -199,6 +199,7 @@ def _load(root: Path, libraries: Path, simulation: Simulation, compute: bool) ->
         from fxfix.simulator import operators
 
         operators.install(str(target.family))
+    ge.install(simulation.chip, str(target.family), ge.Memory(memory.on_host, memory.to_device))
 
 
 def _import_torch_npu(torch: Any, root: Path) -> None:

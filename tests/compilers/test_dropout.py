@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import fxfix
-from fxfix.simulator import standin
+from fxfix.simulator import ge
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -13,7 +13,7 @@ def test_a_training_step_drops_the_same_elements_both_ways(dynamic, fallback):
         return F.dropout(x.exp(), 0.25).log1p().sin()
 
     backend, x = fxfix.backend(target="A2", fallback=fallback, strict=True), torch.rand(40, 50, requires_grad=True)
-    with standin.device() as graphs:
+    with ge.watch() as graphs:
         y = torch.compile(step, backend=backend, dynamic=dynamic, fullgraph=True)(x)
         (gradient,) = torch.autograd.grad(y.sum(), x)
     kept = y != 0

@@ -7,7 +7,7 @@ from support import asserts_positive, run, run_plain
 
 import fxfix
 from fxfix.graph.nodes import calls
-from fxfix.simulator import standin
+from fxfix.simulator import ge
 
 aten = torch.ops.aten
 R = torch.randn
@@ -179,7 +179,7 @@ def is_parameter(example):
 def geared(torchair, function):
     x = R(4, 3)
     torchair.inference.set_dim_gears(x, {0: [4, 8]})
-    with standin.device() as graphs:
+    with ge.watch() as graphs:
         result = torch.compile(function, backend=fxfix.backend(target="A2", fallback=["aten.sigmoid"]))(x)
     torch.testing.assert_close(result, function(x))
     return [[t.dim_gears for t in graph.example_inputs if hasattr(t, "dim_gears")] for graph in graphs]

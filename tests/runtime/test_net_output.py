@@ -9,7 +9,7 @@ from cann import BROKEN, SYMBOL, Cann
 from support import run
 
 import fxfix
-from fxfix.simulator import standin
+from fxfix.simulator import ge
 
 DEQUANT = "npu.test_dequant_fp8_weight.default"
 MESSAGES = [
@@ -42,7 +42,7 @@ def inputs(rows=256):
 
 
 def test_plain_torchair_names_no_operator(torchair):
-    with standin.device(**losing_shapes()), pytest.raises(RuntimeError, match="NetOutput") as raised:
+    with ge.watch(**losing_shapes()), pytest.raises(RuntimeError, match="NetOutput") as raised:
         torch.compile(model, backend=torchair.get_npu_backend())(*inputs())
     assert "dequant" not in str(raised.value).lower()
 

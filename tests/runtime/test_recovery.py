@@ -10,7 +10,7 @@ from support import asserts_positive, run
 
 import fxfix
 from fxfix.graph.nodes import calls
-from fxfix.simulator import standin
+from fxfix.simulator import ge
 
 aten = torch.ops.aten
 
@@ -151,7 +151,7 @@ def test_out_of_trials_the_graph_runs_eagerly_with_a_warning():
 
 def test_if_eager_fails_too_the_original_error_is_seen():
     function = torch.compile(lambda x, i: x.sigmoid()[i], backend=fxfix.backend(target="A2", verify=True))
-    with standin.device(Refusing("Sigmoid")), pytest.raises(RuntimeError, match=r"^E19999: Inner Error! \[PID: 1\]$"):
+    with ge.watch(Refusing("Sigmoid")), pytest.raises(RuntimeError, match=r"^E19999: Inner Error! \[PID: 1\]$"):
         function(torch.randn(3), torch.tensor([7]))
 
 
@@ -172,7 +172,7 @@ def test_strict_lists_the_guilty_and_changes_nothing():
     counter = torch.zeros(())
     backend = fxfix.backend(target="A2", verify=True, strict=True)
     function = torch.compile(lambda x: x.sin().sigmoid() + counter.add_(1), backend=backend)
-    with standin.device(Refusing("Sigmoid")), pytest.raises(fxfix.StrictError, match="aten.sigmoid"):
+    with ge.watch(Refusing("Sigmoid")), pytest.raises(fxfix.StrictError, match="aten.sigmoid"):
         function(torch.randn(3))
     assert counter == 0
 

@@ -7,9 +7,8 @@ from support import run, run_plain
 from torch import nn
 
 import fxfix
-from fxfix.simulator import standin
+from fxfix.simulator import ge
 
-aten = torch.ops.aten
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
@@ -21,13 +20,13 @@ def block_inputs(dtype=torch.float32, rows=8, grad=False):
     return [torch.randn(rows, 16, dtype=dtype, requires_grad=grad), torch.randn(16, 16, dtype=dtype) / 4]
 
 
-def off_by(op, factor):
-    return {"compute": {op: lambda *args: op(*args) * factor}}
+def off_by(ge_type, factor):
+    return {"compute": {ge_type: lambda original, *inputs: original(*inputs) * factor}}
 
 
 @pytest.mark.parametrize(("dtype", "factor"), zip(DTYPES, [1.001, 1.02, 1.1], strict=True))
 def test_the_node_that_computes_wrong_values_is_isolated(dtype, factor):
-    chip = off_by(aten.sigmoid.default, factor)
+    chip = off_by("Sigmoid", factor)
     with pytest.raises(AssertionError):
         run(block, block_inputs(dtype), chip=chip)
     result = run(block, block_inputs(dtype), chip=chip, verify=True, whole=False)
@@ -36,29 +35,29 @@ def test_the_node_that_computes_wrong_values_is_isolated(dtype, factor):
 
 
 def test_a_wrong_gradient_is_found():
-    result = run(block, block_inputs(grad=True), chip=off_by(aten.tanh_backward.default, 2), verify=True, whole=False)
+    result = run(block, block_inputs(grad=True), chip=off_by("TanhGrad", 2), verify=True, whole=False)
     assert result.outside == ["aten.tanh_backward.default"]
 
 
 def test_a_wrong_value_that_only_the_backward_reads_is_found():
-    def wrong_spread(*args):
-        output, mean, spread = aten.native_layer_norm(*args)
+    def wrong_spread(original, *inputs):
+        output, mean, spread = original(*inputs)
         return output, mean, spread * 2
 
-    chip = {"compute": {aten.native_layer_norm.default: wrong_spread}}
+    chip = {"compute": {"LayerNormV4": wrong_spread}}
     result = run(block, block_inputs(grad=True), chip=chip, verify=True, whole=False)
     assert result.outside == ["aten.native_layer_norm.default"]
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), 3.0])
 def test_one_wrong_element_among_many_is_found(value):
-    chip = {"compute": {aten.cos.default: lambda x: x.cos().index_fill(0, torch.tensor(7), value)}}
+    chip = {"compute": {"Cos": lambda original, x: x.cos().index_fill(0, torch.tensor(7), value)}}
     result = run(lambda x: x.sin().cos() * 2, [torch.randn(100_000)], chip=chip, verify=True, whole=False)
     assert result.outside == ["aten.cos.default"]
 
 
 def test_a_fault_that_shows_only_at_a_later_shape_is_found_there():
-    chip = {"compute": {aten.sigmoid.default: lambda x: x.sigmoid() + (len(x) > 10)}}
+    chip = {"compute": {"Sigmoid": lambda original, x: x.sigmoid() + (len(x) > 10)}}
     inputs = (block_inputs(rows=rows) for rows in (8, 12, 8))
     result = run(block, *inputs, dynamic=True, chip=chip, verify=True, whole=False)
     assert result.outside == ["aten.sigmoid.default"] and result.dynamo_graphs == 1
@@ -69,7 +68,7 @@ def test_a_wrong_write_to_a_buffer_is_found_and_made_once():
         total += x.sigmoid()
         return x.cos()
 
-    result = run(step, [torch.randn(4), torch.ones(4)], chip=off_by(aten.sigmoid.default, 2), verify=True, whole=False)
+    result = run(step, [torch.randn(4), torch.ones(4)], chip=off_by("Sigmoid", 2), verify=True, whole=False)
     assert result.outside == ["aten.sigmoid.default"]
 
 
@@ -95,7 +94,7 @@ def test_a_shape_that_was_verified_is_not_verified_again():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("seed", range(3))
 def test_kernels_that_only_round_differently_raise_no_alarm(dtype, seed):
-    def in_halves(x, weight):
+    def in_halves(original, x, weight, *unused):
         return x[:, 8:] @ weight[8:] + x[:, :8] @ weight[:8]
 
     def deep(x, weight):
@@ -106,7 +105,7 @@ def test_kernels_that_only_round_differently_raise_no_alarm(dtype, seed):
     torch.manual_seed(seed)
     backend = fxfix.backend(target="A2", verify=True)
     inputs = block_inputs(dtype, rows=64)
-    with standin.device(compute={aten.mm.default: in_halves}):
+    with ge.watch(compute={"MatMul": in_halves}):
         result = torch.compile(deep, backend=backend)(*inputs)
     assert not torch.equal(result[0], deep(*inputs)[0])
     assert backend.report.events == []
@@ -121,7 +120,7 @@ def test_what_a_kernel_saves_in_its_own_form_raises_no_alarm():
 def test_random_results_are_reported_as_unverified_and_the_rest_is_checked():
     backend = fxfix.backend(target="A2", verify=True)
     x = torch.randn(5)
-    with standin.device(**off_by(aten.sigmoid.default, 2)):
+    with ge.watch(**off_by("Sigmoid", 2)):
         _, checked = torch.compile(lambda x: (x + torch.rand(5), x.sigmoid()), backend=backend)(x)
     torch.testing.assert_close(checked, x.sigmoid())
     assert {("unverified", "aten.rand.default"), ("outside", "aten.sigmoid.default")} <= {

@@ -18,7 +18,7 @@ from fxfix.passes.ladder import Ladder
 from fxfix.passes.protocol import Compiler
 from fxfix.patterns.fault import operator_name
 from fxfix.report import Event
-from fxfix.simulator import standin
+from fxfix.simulator import ge
 from fxfix.tools.check.result import CheckReport, Outcome, Refusal
 from fxfix.tools.check.subject import Subject, explained
 
@@ -68,7 +68,7 @@ class Comparison:
     def _compare(self, backend: Backend, reference: Reference) -> list[str]:
         outcome = self._outcome
         try:
-            with standin.device(standin.documented_limits if self._has_limits else lambda graph: None) as graphs:
+            with ge.watch(family=self._target.family) as graphs:
                 actual = reference.run(torch.compile(self._subject.model, backend=backend, dynamic=self._dynamic))
         except (StrictError, ShapeMismatch) as error:
             outcome.failure = str(error)
@@ -102,7 +102,7 @@ class Comparison:
     def _refusal(self, node: Node, compiler: Compiler) -> str | None:
         call = (node.target, *nodes.values_of(node))
         lowered = compiler.lowered(*call) if self._has_limits else None
-        return compiler.refusal(*call) or standin.broken_limit(lowered or ())
+        return compiler.refusal(*call) or ge.why_refused(lowered or ())
 
 
 def _differentiable(subject: Subject) -> Subject:

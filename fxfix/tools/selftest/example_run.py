@@ -17,7 +17,7 @@ from fxfix.numerics import Reference
 from fxfix.options import Options
 from fxfix.patterns import catalogue
 from fxfix.patterns.fault import ACLNN, GE, INDUCTOR, ROUTES, Example, Fault
-from fxfix.simulator import front_end, standin
+from fxfix.simulator import front_end, ge
 from fxfix.target import Target
 
 _COMPILERS = {GE: "torchair", ACLNN: "eager", INDUCTOR: "inductor"}
@@ -90,19 +90,13 @@ def _cured(
 
 
 @contextlib.contextmanager
-def _watching_stand_in() -> Iterator[list[standin.Converted]]:
+def _watching_stand_in() -> Iterator[list[ge.Graph]]:
     """Yields the graphs that fxfix's own model of the chip refused, as against torchair's real converters.
 
     On an NPU the stand-in is not installed, and there are none.
     """
-    refused: list[standin.Converted] = []
-
-    def refuse(graph: standin.Converted) -> None:
-        refused.append(graph)
-        standin.documented_limits(graph)
-        refused.pop()
-
-    with standin.device(refuse):
+    refused: list[ge.Graph] = []
+    with ge.watch(refused=refused):
         yield refused
 
 

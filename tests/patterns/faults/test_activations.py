@@ -89,17 +89,11 @@ def test_losses_train_in_the_graph():
     assert len(run(losses, inputs).graphs) == 2
 
 
-TANH_GELU = {
-    aten.gelu.default: lambda x, approximate="none": aten.gelu(x, approximate="tanh"),
-    aten.gelu_backward.default: lambda grad, x, approximate="none": aten.gelu_backward(grad, x, approximate="tanh"),
-}
-
-
 def test_exact_gelu_is_cured_only_on_request():
     x = torch.linspace(-5, 5, 99, requires_grad=True)
     with pytest.raises(AssertionError, match="not close"):
-        run(F.gelu, [x], chip={"compute": TANH_GELU})
-    result = run(F.gelu, [x], chip={"compute": TANH_GELU}, enable=["gelu_exact"])
+        run(F.gelu, [x])
+    result = run(F.gelu, [x], enable=["gelu_exact"])
     assert [event.cure for event in result.report.events] == ["gelu_by_erf"] * 2
     assert not result.ge_types & {"Gelu", "GeluGrad"}
 
@@ -124,8 +118,7 @@ def test_a_wholly_masked_row_of_attention_is_zero():
         return F.scaled_dot_product_attention(x, x, x, keep)
 
     inputs = [torch.randn(2, 5, 4, requires_grad=True), torch.ones(5, 5, dtype=torch.bool).tril(-1)]
-    chip = {"compute": {aten._safe_softmax.default: torch.softmax}}
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         with pytest.raises(AssertionError, match="not close"):
-            run(attend, inputs, chip=chip, disable=["safe_softmax"])
-        assert run(attend, inputs, chip=chip).faults == {"safe_softmax"}
+            run(attend, inputs, disable=["safe_softmax"])
+        assert run(attend, inputs).faults == {"safe_softmax"}

@@ -44,7 +44,7 @@ def test_ten_lengths_need_two_dynamo_graphs(training):
 
 @pytest.mark.parametrize(("stride", "target"), [(63, "A2"), (100, "A5")])
 def test_a_pool_within_the_limits_is_left_alone(stride, target):
-    chip = {"refuse": lambda graph: None}
+    chip = {"family": target}
     result = run(lambda x: F.avg_pool1d(x, 63, stride), [torch.randn(1, 2, 400)], target=target, chip=chip)
     assert not result.report.events
     assert "AvgPoolV2" in result.ge_types

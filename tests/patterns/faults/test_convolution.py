@@ -13,7 +13,7 @@ import fxfix
 from fxfix.graph.nodes import calls
 from fxfix.numerics.evaluation import evaluate
 from fxfix.patterns.faults.convolution import CONV_STRIDE
-from fxfix.simulator import standin
+from fxfix.simulator import ge
 
 aten = torch.ops.aten
 EXACT = {"rtol": 0, "atol": 0}
@@ -145,7 +145,7 @@ def events_for(target, route, shape, *settings, trained=False, **options):
 
     x = torch.randn(1, 1, *[(side - 1) * dilation[0] + 1 for side in shape], requires_grad=trained)
     backend = fxfix.backend(route, target=target, **options)
-    with standin.device(refuse=lambda graph: None):
+    with ge.watch(family="A5"):
         evaluate(torch.compile(convolution, backend=backend, dynamic=False), [x, torch.randn(1, 1, *shape)])
     return {event.fault for event in backend.report.events}
 

@@ -44,7 +44,7 @@ def test_argmax_stands_down_for_a_mended_converter(monkeypatch, dim):
         return ge.Unsqueeze(original(x, dim), axes=axes) if keepdim else original(x, dim)
 
     replace_converter(monkeypatch, aten.argmax.default, mended)
-    assert not run(lambda x: x.argmax(dim, keepdim=True), [near_ties()], chip={"compute": {}}).report.events
+    assert not run(lambda x: x.argmax(dim, keepdim=True), [near_ties()]).report.events
 
 
 def test_max_of_narrow_integers_is_widened_on_the_eager_route_of_a2_only():

@@ -85,7 +85,7 @@ def test_the_fault_stands_down_for_the_converter_of_an_a5(monkeypatch, torchair)
         pytest.skip("this torchair predates the A5")
     monkeypatch.setattr(converter, "is_arch35", lambda: True)
     pool, inputs = (lambda x: F.max_pool2d(x, 2, return_indices=True)), [torch.randn(1, 2, 4, 4)]
-    assert not run(pool, inputs, target="A5", chip={"compute": {}}).faults
+    assert not run(pool, inputs, target="A5", chip={"family": "A5"}).faults
 
 
 @pytest.mark.parametrize(("kernel", "stride", "indices"), [(3, 130, False), (5, 1, True)])

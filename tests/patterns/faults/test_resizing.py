@@ -54,15 +54,14 @@ def test_a_resize_trains_at_any_size_in_one_graph(options):
 
 
 def test_nearest_keeps_its_converter_only_where_the_sizes_imply_the_factor():
-    def ignoring_factors(x, size, *factors):
-        return aten.upsample_nearest2d(x, size)
+    def resize(x):
+        return F.interpolate(x, scale_factor=1.7)
 
-    resize, chip = (lambda x: F.interpolate(x, scale_factor=1.7)), {aten.upsample_nearest2d.default: ignoring_factors}
     odd, even = [torch.randn(1, 2, 9, 9)], [torch.randn(1, 2, 10, 20)]
     with pytest.raises(AssertionError, match="not close"):
-        run(resize, odd, chip={"compute": chip}, disable=["resize_nearest_factor"])
-    assert run(resize, odd, chip={"compute": chip}).faults == {"resize_nearest_factor"}
-    assert not run(resize, even, chip={"compute": chip}).faults
+        run(resize, odd, disable=["resize_nearest_factor"])
+    assert run(resize, odd).faults == {"resize_nearest_factor"}
+    assert not run(resize, even).faults
 
 
 @pytest.mark.parametrize(("width", "target", "cured"), [(100, "A2", False), (101, "A2", True), (101, "A5", False)])

@@ -185,11 +185,11 @@ def test_order_statistics_keep_nan_and_ties(dtype):
 
 
 def test_a_stable_sort_does_not_rely_on_the_chip_for_ties():
-    def ties_reversed(x, dim=-1, descending=False):
-        values, order = x.flip(dim).sort(dim=dim, descending=descending, stable=True)
-        return values, x.shape[dim] - 1 - order
+    def ties_reversed(original, x):
+        values, order = original(x.flip(1))
+        return values, x.shape[1] - 1 - order
 
-    chip = {"compute": {torch.ops.aten.sort.default: ties_reversed}}
+    chip = {"compute": {"Sort": ties_reversed}}
     run(lambda x: (*x.sort(dim=1, stable=True), *x.median(1)), [awkward(4, 30)], chip=chip)
 
 

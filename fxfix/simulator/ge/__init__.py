@@ -1,0 +1,26 @@
+"""What stands in for GE, the graph engine behind torchair: it refuses what GE would, and computes the rest on the CPU.
+
+The numbers come from the graph that torchair's real converters built, so a converter's mistake shows as it would on
+a chip. The rounding, overflow and order of ties of real kernels are not modelled.
+"""
+
+from fxfix.simulator.ge.chip import Memory
+from fxfix.simulator.ge.graph import Graph, watch
+from fxfix.simulator.ge.native import attach, install
+from fxfix.simulator.ge.operators import OPERATORS
+from fxfix.simulator.ge.parting import Parting
+from fxfix.simulator.ge.program import Kernel
+from fxfix.simulator.ge.refusals import Refused, why_refused
+
+__all__ = [
+    "OPERATORS",
+    "Graph",
+    "Kernel",
+    "Memory",
+    "Parting",
+    "Refused",
+    "attach",
+    "install",
+    "watch",
+    "why_refused",
+]

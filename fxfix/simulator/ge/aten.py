@@ -1,0 +1,77 @@
+"""Compute an FX graph with PyTorch's own operators: for a GE graph that cannot be, and to compare one that can."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+from torch.utils._pytree import tree_map, tree_map_only
+
+from fxfix.simulator.ge.chip import Chip, plain_cpu
+from fxfix.simulator.ge.operators.random import kept
+from fxfix.simulator.values.dropout import packed
+
+aten: Any = torch.ops.aten
+
+
+class OnCpu(Interpreter):
+    """What a forward operator saves for its backward is kept in GE's form, since the other graph may run in GE."""
+
+    def __init__(self, gm: GraphModule, chip: Chip) -> None:
+        super().__init__(gm)
+        self.extra_traceback, self._chip = False, chip
+        self._replacements = {
+            aten.view.default: aten.reshape.default,  # GE has no strides for a view to fail on
+            aten.native_dropout_backward.default: _dropout_backward,
+        }
+        if chip.family != "A5":
+            self._replacements |= {
+                aten._native_batch_norm_legit_functional.default: _batch_norm,
+                aten.native_batch_norm_backward.default: _batch_norm_backward,
+                aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
+            }
+
+    def run_node(self, n: Node) -> Any:
+        result = super().run_node(n)
+        if n.op in ("placeholder", "get_attr"):
+            return self._chip.on_host(result)
+        if n.target is aten.native_dropout.default and "val" in n.meta and n.meta["val"][1].dtype == torch.uint8:
+            return result[0], packed(result[1])
+        return result
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if self._chip.memory and getattr(target, "namespace", "aten") not in ("aten", "prims"):
+            args, kwargs = tree_map(self._chip.to_device, (args, kwargs))  # it may have no kernel for the CPU
+            return tree_map(lambda value: _copy(self._chip.on_host(value)), target(*args, **kwargs))
+        args, kwargs = tree_map_only(torch.device, lambda device: torch.device("cpu"), (args, kwargs))
+        return self._replacements.get(target, target)(*args, **kwargs)
+
+
+def run(gm: GraphModule, args: Sequence[Any], chip: Chip) -> Any:
+    with plain_cpu():
+        return tree_map(chip.to_device, OnCpu(gm, chip).run(*args))
+
+
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Any:
+    return aten.native_dropout_backward(grad, kept(mask, grad.shape), scale)
+
+
+def _batch_norm(*args: Any) -> Any:
+    y, mean, inverse_deviation, *running = aten._native_batch_norm_legit_functional(*args)
+    return y, mean, inverse_deviation**-2 - args[-1], *running
+
+
+def _batch_norm_backward(*args: Any) -> Any:
+    *first, variance, is_training, eps, mask = args
+    inverse_deviation = (variance + eps).rsqrt() if is_training else variance
+    return aten.native_batch_norm_backward(*first, inverse_deviation, is_training, eps, mask)
+
+
+def _max_pool_backward(grad: Tensor, x: Tensor, *rest: Any) -> Any:
+    settings = rest[:-1]  # GE's forward operator keeps no indices
+    return aten.max_pool2d_with_indices_backward(grad, x, *settings, aten.max_pool2d_with_indices(x, *settings)[1])

@@ -1,0 +1,36 @@
+"""The chip that graphs run on, and how to reach its memory."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Memory:
+    on_host: Callable[[Tensor], Tensor]  # an NPU tensor's own memory, as a CPU tensor
+    to_device: Callable[[Tensor], Tensor]  # a new, dense NPU tensor with the same values
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    family: str
+    memory: Memory | None  # None where CPU tensors stand for NPU tensors
+
+    def on_host(self, value: Any) -> Any:
+        is_on_device = isinstance(value, Tensor) and not value.is_cpu
+        return self.memory.on_host(value) if self.memory and is_on_device else value
+
+    def to_device(self, value: Any) -> Any:
+        return self.memory.to_device(value) if self.memory and isinstance(value, Tensor) else value
+
+
+@contextlib.contextmanager
+def plain_cpu() -> Iterator[None]:
+    """A graph knows nothing of the caller's autograd, autocast or default device."""
+    with torch._C.DisableTorchFunction(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield

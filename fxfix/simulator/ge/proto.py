@@ -1,0 +1,112 @@
+"""Read the protocol buffer that torchair hands to GE."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+# torch's name, GE's name, its number in an attribute (ge::DataType), and its number in a descriptor (ge_ir.proto)
+_DTYPES = [
+    ("float32", "DT_FLOAT", 0, 1),
+    ("float16", "DT_FLOAT16", 1, 2),
+    ("int8", "DT_INT8", 2, 3),
+    ("int32", "DT_INT32", 3, 7),
+    ("uint8", "DT_UINT8", 4, 4),
+    ("int16", "DT_INT16", 6, 5),
+    ("uint16", "DT_UINT16", 7, 6),
+    ("uint32", "DT_UINT32", 8, 9),
+    ("int64", "DT_INT64", 9, 8),
+    ("uint64", "DT_UINT64", 10, 10),
+    ("float64", "DT_DOUBLE", 11, 12),
+    ("bool", "DT_BOOL", 12, 11),
+    ("complex64", "DT_COMPLEX64", 16, 16),
+    ("complex128", "DT_COMPLEX128", 17, 17),
+    ("bfloat16", "DT_BF16", 27, 27),
+    ("complex32", "DT_COMPLEX32", 33, 32),
+    ("float8_e5m2", "DT_FLOAT8_E5M2", 35, 34),
+    ("float8_e4m3fn", "DT_FLOAT8_E4M3FN", 36, 35),
+]
+GE_NAME: Mapping[torch.dtype, str] = {getattr(torch, name): ge_name for name, ge_name, _, _ in _DTYPES}
+ATTRIBUTE_DTYPE: Mapping[int, torch.dtype] = {number: getattr(torch, name) for name, _, number, _ in _DTYPES}
+_DESCRIPTOR_DTYPE = {number: getattr(torch, name) for name, _, _, number in _DTYPES}
+INPUTS = ("Data", "RefData")
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """One operator of a GE graph."""
+
+    name: str
+    type: str
+    inputs: tuple[str, ...]  # `producer:output`; output -1 only orders the two, and "" is an optional input left out
+    attrs: Mapping[str, Any]
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    dtypes: tuple[
+        torch.dtype | None, ...
+    ]  # of the outputs, as declared. GE infers its own, but for inputs and constants
+    shape: tuple[int, ...]  # of an input or a constant, with -1 for a dynamic size
+    fx_names: tuple[str, ...]  # for each output, `node-target.OUTPUT.index` if it is the result of an FX node
+    is_dynamic: bool
+
+    @property
+    def edges(self) -> list[str]:
+        """The inputs that carry data."""
+        return [edge for edge in self.inputs if not edge.endswith(":-1")]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def operators_of(graph_def: Any) -> tuple[Operator, ...]:
+    return tuple(map(_operator, graph_def.op))
+
+
+def _operator(op: Any) -> Operator:
+    outputs, attributes = op.output_desc, op.attr
+    shape = tuple(outputs[0].shape.dim) if outputs else ()
+    return Operator(
+        op.name,
+        op.type,
+        tuple(op.input),
+        {name: _plain(attributes[name]) for name in attributes if name[0] != "_"},
+        tuple(desc.name for desc in op.input_desc),
+        tuple(desc.name for desc in outputs),
+        tuple(_DESCRIPTOR_DTYPE.get(desc.dtype) for desc in outputs),
+        shape,
+        tuple(desc.attr["_fx_tensor_name"].s.decode() if "_fx_tensor_name" in desc.attr else "" for desc in outputs),
+        "_force_unknown_shape" in attributes or (op.type in INPUTS and any(size < 0 for size in shape)),
+    )
+
+
+def _plain(attribute: Any) -> Any:
+    kind = attribute.WhichOneof("value")
+    if kind == "list":
+        return [*attribute.list.i, *attribute.list.f, *attribute.list.b]
+    if kind == "s":
+        return attribute.s.decode(errors="replace")
+    if kind == "t":
+        return attribute.t.data
+    return getattr(attribute, kind) if kind in ("i", "f", "b", "dt") else None
+
+
+def in_running_order(operators: Sequence[Operator]) -> list[Operator]:
+    """What NetOutput depends on, as near to the order of the program as the edges allow. GE prunes the rest."""
+    by_name = {op.name: op for op in operators}
+
+    def with_producers(wanted: Sequence[Operator]) -> list[Operator]:
+        order, seen, stack = [], set(), [(op, False) for op in reversed(wanted)]
+        while stack:
+            op, is_ready = stack.pop()
+            if is_ready:
+                order.append(op)
+            elif op not in seen:
+                seen.add(op)
+                stack.append((op, True))
+                stack += [(by_name[edge.rpartition(":")[0]], False) for edge in reversed(op.inputs) if edge]
+        return order
+
+    live = set(with_producers([op for op in operators if op.type == "NetOutput"]))
+    return with_producers([op for op in operators if op in live])

@@ -1,0 +1,109 @@
+"""Why GE would not build or run a graph."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfix.limits import ge as limits
+from fxfix.simulator.ge.proto import ATTRIBUTE_DTYPE, GE_NAME, INPUTS, Operator, dtype_name
+
+_GIVE_BOOL = {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "IsInf"}
+_DTYPE_ATTRIBUTE = {"Cast": "dst_type", "Bitcast": "type", "Shape": "dtype", "Empty": "dtype"}
+_LIKE_INPUT = {
+    **dict.fromkeys(["Fill", "SelectV2"], 1),
+    **dict.fromkeys(
+        ["Identity", "TensorMove", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "BroadcastTo", "Expand"], 0
+    ),
+    **dict.fromkeys(
+        [
+            "StridedSliceV2",
+            "AsStrided",
+            "Gather",
+            "GatherV2",
+            "ConcatV2",
+            "Pack",
+            "Sub",
+            "Neg",
+            "ReduceSum",
+            "ReduceMean",
+        ],
+        0,
+    ),
+}
+
+
+class Refused(RuntimeError):
+    """GE would not build or run this graph. torchair rebuilds an error from its text, so it holds nothing else."""
+
+
+class NotModelled(Exception):
+    """GE may well run this graph, but the simulator cannot say what it would give."""
+
+
+def build_failure(op_type: str, reason: str) -> Refused:
+    return Refused(f"{reason}\nBuild graph failed, op type: {op_type}")
+
+
+def named_dtypes(op: Operator, dtypes: Sequence[torch.dtype | None]) -> dict[str, str]:
+    return {name: dtype_name(dtype) for name, dtype in zip(op.input_names, dtypes, strict=False) if dtype}
+
+
+def why_refused(operators: Sequence[Any], family: str | None = None) -> str | None:
+    """Why GE would refuse these operators on a chip family, without running them. An unknown family has every bound.
+
+    Dtypes are followed from the inputs as far as they are certain, for operators that carry `input_names` and
+    `dtypes`. What depends on shapes or values shows only when a graph runs.
+    """
+    known: dict[str, torch.dtype | None] = {}
+    for op in operators:
+        if reason := limits.broken_bound(op.type, op.attrs, family):
+            return reason
+        if not getattr(op, "dtypes", None):
+            continue
+        given = [known.get(edge) for edge in op.inputs if not edge.endswith(":-1")]
+        if reason := limits.refused_dtypes(op.type, named_dtypes(op, given), may_be_sizes=True):
+            return reason
+        known[f"{op.name}:0"] = _result_dtype(op, given)
+    return None
+
+
+def _result_dtype(op: Any, given: Sequence[torch.dtype | None]) -> torch.dtype | None:
+    if op.type in (*INPUTS, "Const"):
+        declared: torch.dtype | None = op.dtypes[0]
+        return declared
+    if op.type in _DTYPE_ATTRIBUTE:
+        return ATTRIBUTE_DTYPE.get(op.attrs[_DTYPE_ATTRIBUTE[op.type]])
+    if op.type in _LIKE_INPUT:
+        return given[_LIKE_INPUT[op.type]]
+    return torch.bool if op.type in _GIVE_BOOL else None
+
+
+def net_output_mismatch(
+    results: Sequence[Tensor], shapes: Sequence[Sequence[int]], dtypes: Sequence[torch.dtype]
+) -> str | None:
+    """torchair's check that GE's outputs are FX's (concrete_graph.cpp). In its words, since fxfix acts on them."""
+    unequal = "is not equal to FX graph NetOutput:"
+    if len(results) != len(shapes):
+        return f"The number of Ascend GE graph NetOutput: {len(results)} {unequal} {len(shapes)}."
+    for result, shape in zip(results, shapes, strict=True):
+        is_same_rank = result.dim() == len(shape)
+        if not is_same_rank or any(want not in (-1, got) for want, got in zip(shape, result.shape, strict=True)):
+            what = "dim" if is_same_rank else "dim size"
+            return f"The {what} of Ascend GE graph NetOutput: {list(result.shape)} {unequal} {list(shape)}."
+    for index, (result, dtype) in enumerate(zip(results, dtypes, strict=True)):
+        if result.dtype != dtype:
+            got, want = GE_NAME[result.dtype], GE_NAME[dtype]
+            return f"The dtype in num[{index}] net output of Ascend output: [{got}] {unequal} [{want}]."
+    return None
+
+
+def misplaced_input(inputs: Sequence[Tensor], placements: Sequence[int]) -> str | None:
+    """The executor's check that each input is where it was when the graph was compiled."""
+    names: Mapping[int, str] = {0: "HOST", 1: "DEVICE"}
+    for index, (tensor, placement) in enumerate(zip(inputs, placements, strict=True)):
+        if tensor.is_cpu != (placement == 0):
+            wanted = names.get(placement, "UNKNOWN")
+            return f"expecting placement type of the {index}-th input to be [{wanted}], but got [{tensor.device}]."
+    return None
