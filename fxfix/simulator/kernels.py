@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxfix.limits import aclnn
-from fxfix.limits.aclnn import Refusal, Tensor
+from fxfix.limits import aclnn, refusals
+from fxfix.limits.refusals import Refusal, Tensor
 from fxfix.target import Target
 
 CPU_FALLBACK = "torch_npu's CPU fallback"
@@ -44,7 +44,7 @@ class KernelCall(NamedTuple):
 
     @property
     def tensors(self) -> list[Tensor]:
-        return list(aclnn.tensors_in(self.arguments))
+        return list(refusals.tensors_in(self.arguments))
 
 
 @dataclass(eq=False)
@@ -117,7 +117,7 @@ def callback(library: ctypes.CDLL, target: Target) -> Any:
     def judge(description: bytes, tables: int) -> tuple[str, tuple[Any, ...], Refusal | None]:
         kernel, *words = json.loads(description)
         arguments = tuple(map(_argument, words))
-        return kernel, arguments, aclnn.refusal(kernel, arguments, target)
+        return kernel, arguments, refusals.refusal(kernel, arguments, target)
 
     def on_call(description: bytes) -> int:
         try:

@@ -25,15 +25,15 @@ from fxfix.target import Target
 if TYPE_CHECKING:
     from fxfix.simulator.kernels import Watch
 
-# For each family: the chip that stands for it, and the CANN release where the target names none.
-_CHIPS = {
-    "910": ("Ascend910A", "8.5.0"),
-    "310P": ("Ascend310P3", "8.5.0"),
-    "310B": ("Ascend310B4", "8.5.0"),
-    "A2": ("Ascend910B2", "8.5.0"),
-    "A3": ("Ascend910_9362", "8.5.0"),
-    "A5": ("Ascend950PR_9599", "9.0.0"),
+_CHIPS = {  # the one that stands for each family
+    "910": "Ascend910A",
+    "310P": "Ascend310P3",
+    "310B": "Ascend310B4",
+    "A2": "Ascend910B2",
+    "A3": "Ascend910_9362",
+    "A5": "Ascend950PR_9599",
 }
+_RELEASE = "9.0.0"  # where the target names none
 _OLDEST_TORCH = (2, 9)  # for torch.library.get_kernel
 _TRIAL_SECONDS = 600
 _lock = threading.Lock()
@@ -95,8 +95,7 @@ def start(
                     f"Simulate {asked} in another process."
                 )
             return running
-        chip, release = _CHIPS[asked.family]
-        simulation = Simulation(Target(asked.family, asked.release or release), chip)
+        simulation = Simulation(Target(asked.family, asked.release or _RELEASE), _CHIPS[asked.family])
         _check_process()
         root, libraries = prepare(torch_npu, say)
         _load(root, libraries, simulation, compute)
@@ -179,7 +178,7 @@ def _cause(done: "subprocess.CompletedProcess[str]") -> str:
 
 
 def _trial(root: str, libraries: str) -> None:
-    _load(Path(root), Path(libraries), Simulation(Target("A2:8.5.0"), _CHIPS["A2"][0]), compute=True)
+    _load(Path(root), Path(libraries), Simulation(Target("A2", _RELEASE), _CHIPS["A2"]), compute=True)
     total = (_import_torch().arange(4).to("npu") * 2).sum().item()
     if total != 12:
         raise RuntimeError(f"0 + 2 + 4 + 6 came out as {total}")

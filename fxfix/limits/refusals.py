@@ -1,0 +1,230 @@
+"""Whether an aclnn kernel would refuse a call: for a dtype, a rank or a size. The error codes are CANN's."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from fxfix.limits import aclnn
+from fxfix.target import Release, Target
+
+INVALID_PARAMETER = 161002
+TILING_FAILED = 561002
+MOST_DIMENSIONS = 8  # ops-math/common/inc/op_api/op_api_def.h
+_CANN_NAMES = {"float32": "FLOAT", "float64": "DOUBLE"}
+_INTERNAL_FORMATS = {3: "NC1HWC0", 4: "FRACTAL_Z", 29: "FRACTAL_NZ", 32: "NDC1HWC0", 33: "FRACTAL_Z_3D"}
+
+
+class Tensor(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    format: int = 2  # aclFormat, of which 2 is the plain layout
+
+
+class Refusal(NamedTuple):
+    code: int
+    text: str
+
+
+Rule = Callable[[Any, Target], Refusal | None]
+_rules: dict[str, list[Rule]] = {}
+
+
+def refusal(kernel: str, arguments: Sequence[Any], target: Target) -> Refusal | None:
+    """`arguments` are in the kernel's order, less floating-point ones. Lists are tuples, and a null pointer is 0."""
+    names = aclnn.parameters(kernel)
+    is_known = len(names) == len(arguments)  # else this wheel has another form of the kernel than the tables
+    for name, argument in zip(names if is_known else ["input"] * len(arguments), arguments, strict=True):
+        if any(len(tensor.shape) > MOST_DIMENSIONS for tensor in tensors_in(argument)):
+            return _invalid(f"The {name} tensor cannot be larger than {MOST_DIMENSIONS} dimensions.")
+    if not is_known:
+        return None
+    named = dict(zip(names, arguments, strict=True))
+    for name, taken in aclnn.dtypes(kernel, target.family).items():
+        for tensor in tensors_in(named[name]):
+            # torch_npu passes an empty tensor, of any dtype, for one that is absent.
+            is_absent = tensor.shape == (0,) and name != names[0]
+            if tensor.dtype in aclnn.DTYPES and tensor.dtype not in taken and not is_absent:
+                return _invalid(
+                    f"Tensor {name} not implemented for {_cann_name(tensor.dtype)}, "
+                    f"should be in dtype support list [{''.join(f'{_cann_name(each)},' for each in sorted(taken))}]."
+                )
+    return next(filter(None, (rule(SimpleNamespace(**named), target) for rule in _rules.get(kernel, ()))), None)
+
+
+def tensors_in(argument: Any) -> Iterator[Tensor]:
+    if isinstance(argument, Tensor):
+        yield argument
+    elif isinstance(argument, tuple):
+        for member in argument:
+            yield from tensors_in(member)
+
+
+def _cann_name(dtype: str) -> str:
+    return f"DT_{_CANN_NAMES.get(dtype, dtype.upper())}"
+
+
+def _invalid(text: str) -> Refusal:
+    return Refusal(INVALID_PARAMETER, f"EZ1001: {text}")
+
+
+def _is_true(word: int) -> bool:
+    """Only the low byte of a C bool's register is defined."""
+    return bool(word & 0xFF)
+
+
+def _rule(*kernels: str) -> Callable[[Rule], Rule]:
+    """Decorate a function of the call, whose attributes are the kernel's parameters, and the target."""
+
+    def add(rule: Rule) -> Rule:
+        for kernel in kernels:
+            _rules.setdefault(kernel, []).append(rule)
+        return rule
+
+    return add
+
+
+@_rule("aclnnUnfoldGrad")
+def _unfold_grad(call: Any, target: Target) -> Refusal | None:
+    """ops-math/conversion/unfold_grad/op_host/unfold_grad_tiling.cpp, as it was in each release."""
+    if call.dim < 0:
+        return Refusal(TILING_FAILED, f"Dim {call.dim} must be greater than or equal to 0.")
+    release = target.release or Release("8.5.0")
+    usable = 196_352  # bytes of the on-chip buffer
+    buffer = 1024 * (usable // (2048 if call.gradOut.dtype == "float32" else 2560))
+    if call.dim == len(call.inputSizes) - 1:
+        fails = release < Release("9.0.0-beta.1") and max(call.size, call.step) > buffer // 64
+    else:
+        row = math.lcm(call.size, 16) // call.size * 8 * math.ceil(call.size / 8) if call.size else 1
+        fails = release < Release("9.0.0-beta.2") and buffer // (4 * row) < (8 if release < Release("8.5.0") else 16)
+    if fails and target.family in ("A2", "A3"):
+        return Refusal(TILING_FAILED, "TasksOnceMaxPerCore 0 must be greater than 0. UnfoldGrad do tiling failed.")
+    return None
+
+
+@_rule("aclnnMatmul")
+def _matmul_rank(call: Any, target: Target) -> Refusal | None:
+    """ops-nn/matmul/mat_mul_v3/op_host/op_api/aclnn_matmul.cpp"""
+    too_deep = next((name for name in ("self", "mat2") if len(getattr(call, name).shape) > 6), None)
+    return _invalid(f"The {too_deep} tensor cannot be larger than 6 dimensions.") if too_deep else None
+
+
+@_rule("aclnnRepeat")
+def _repeated_axes(call: Any, target: Target) -> Refusal | None:
+    """ops-math/math/tile/docs/aclnnRepeat.md: each repeated axis is split in two, and a broadcast has eight."""
+    repeated = sum(count != 1 for count in call.repeats[1:])
+    if repeated > 3 and math.prod(call.out.shape):
+        return _invalid(f"repeats {list(call.repeats)} needs a tensor that cannot be larger than 8 dimensions.")
+    return None
+
+
+@_rule("aclnnSort")
+def _sort_of_one(call: Any, target: Target) -> Refusal | None:
+    """ops-math/math/sort/docs/aclnnSort.md"""
+    shape = call.self.shape
+    if target.family in ("A2", "A3") and call.self.dtype == "bfloat16" and -len(shape) <= call.dim < len(shape):
+        if shape[call.dim] == 1:
+            return _invalid("The sorted axis of a DT_BFLOAT16 tensor cannot have length 1.")
+    return None
+
+
+@_rule("aclnnMaxPool2dWithMask", "aclnnMaxPool2dWithIndices")
+def _max_pool_dilation(call: Any, target: Target) -> Refusal | None:
+    """ops-nn/pooling/max_pool3d_with_argmax_v2/op_api/aclnn_max_pool2d_with_indices.cpp"""
+    if target.family != "A5" and any(each != 1 for each in call.dilation):
+        return _invalid(f"dilation only support 1, but got {list(call.dilation)}.")
+    return None
+
+
+@_rule("aclnnMaxPool2dWithMaskBackward")
+def _max_pool_mask(call: Any, target: Target) -> Refusal | None:
+    """ops-nn/pooling/max_pool3d_grad_with_argmax/docs/aclnnMaxPool2dWithMaskBackward.md"""
+    if call.indices.dtype == "int8":
+        return None
+    return _invalid(
+        f"Tensor indices not implemented for {_cann_name(call.indices.dtype)}, should be in dtype support list "
+        "[DT_INT8,]: it must be the mask of the forward kernel."
+    )
+
+
+@_rule("aclnnIndexPutImpl")
+def _assignment_through_a_mask(call: Any, target: Target) -> Refusal | None:
+    """https://github.com/Ascend/pytorch/issues/153, where it stops the device."""
+    if target.family in ("310P", "310B") and any(index.dtype == "bool" for index in tensors_in(call.indices)):
+        return _invalid(
+            "Tensor indices not implemented for DT_BOOL, should be in dtype support list [DT_INT32,DT_INT64,]."
+        )
+    return None
+
+
+@_rule("aclnnForeachNorm")
+def _foreach_norm_format(call: Any, target: Target) -> Refusal | None:
+    """ops-nn/foreach/foreach_norm/docs/aclnnForeachNorm.md"""
+    internal = next((each.format for each in tensors_in(call.x) if each.format in _INTERNAL_FORMATS), None)
+    return _invalid(f"Format only support ND, but got {_INTERNAL_FORMATS[internal]}.") if internal else None
+
+
+def _above(name: str, sizes: Sequence[int], most: int) -> Refusal | None:
+    """The convolution kernels bound the height and the width, and not the depth."""
+    if max(sizes[-2:], default=0) > most:
+        return _invalid(f"{name} {list(sizes)} is out of supported range: H and W must be at most {most}.")
+    return None
+
+
+@_rule("aclnnConvolution")
+def _convolution(call: Any, target: Target) -> Refusal | None:
+    """ops-nn/conv/convolution_forward: docs/aclnnConvolution.md, and op_host/op_api/aclnn_convolution.cpp"""
+    kernel, is_3d = call.weight.shape[2:], len(call.weight.shape) == 5
+    if not math.prod(call.input.shape) * math.prod(call.weight.shape):
+        return None
+    if _is_true(call.transposed):
+        if target.family == "A5":
+            return None
+        dilation, padding = (each * len(kernel) if len(each) == 1 else each for each in (call.dilation, call.padding))
+        reach = [(k - 1) * d - p for k, d, p in zip(kernel, dilation, padding, strict=False)]
+        too_far = _above("(filter - 1) * dilations - pads", reach, 255)
+        return too_far or (_above("stride", call.stride, 63) if is_3d else None)
+    if target.family == "310P":
+        is_image = min(call.input.shape[2:]) > 1 and len(kernel) > 1
+        return _above("weight", kernel, 255) or (_above("input", call.input.shape, 4096) if is_image else None)
+    if is_3d and target.family in ("A2", "A3", "A5"):
+        bounds = (("stride", call.stride, 63), ("dilation", call.dilation, 255), ("padding", call.padding, 255))
+        return next(filter(None, (_above(*bound) for bound in (*bounds, ("weight", kernel, 511)))), None)
+    return _above("padding", call.padding, 255) if target.family in ("A2", "A3") else None
+
+
+@_rule("aclnnConvolutionBackward")
+def _convolution_backward(call: Any, target: Target) -> Refusal | None:
+    """ops-nn/conv/convolution_backward/docs/aclnnConvolutionBackward.md"""
+    if not math.prod(call.input.shape):
+        return _invalid("The input tensor cannot be empty.") if target.family in ("910", "310P") else None
+    if target.family not in ("A2", "A3") or _is_true(call.transposed):
+        return None
+    kernel = call.weight.shape[2:]
+    bounds = [("weight", kernel, 255), ("padding", call.padding, 255), ("dilation", call.dilation, 255)]
+    bounds += [("stride", call.stride, 63)] * (len(kernel) == 3)
+    return next(filter(None, (_above(*bound) for bound in bounds)), None)
+
+
+def _shrinks(sizes: Sequence[int], wanted: Sequence[int], most: int) -> Refusal | None:
+    if any(size > most * new > 0 for size, new in zip(sizes, wanted, strict=False)):
+        return _invalid(f"The scale from {list(sizes)} to {list(wanted)} is out of supported range: at most {most}.")
+    return None
+
+
+@_rule("aclnnUpsampleBilinear2dAA")
+def _bilinear_scale(call: Any, target: Target) -> Refusal | None:
+    """ops-cv/image/upsample_bilinear2d_aa/docs/aclnnUpsampleBilinear2dAA.md"""
+    return _shrinks(call.input.shape[2:], call.outputSize, 50) if target.family in ("A2", "A3") else None
+
+
+@_rule("aclnnUpsampleBicubic2dAA", "aclnnUpsampleTrilinear3d")
+def _resize_scale(call: Any, target: Target) -> Refusal | None:
+    """The kernels' pages, under ops-cv/image."""
+    return _shrinks(next(iter(vars(call).values())).shape[2:], call.outputSize, 50)
+
+
+@_rule("aclnnUpsampleLinear1dBackward")
+def _linear_backward_scale(call: Any, target: Target) -> Refusal | None:
+    """ops-cv/image/upsample_bilinear2d_grad/docs/aclnnUpsampleLinear1dBackward.md"""
+    return _shrinks(call.outputSize, call.inputSize[2:], 500) if target.family in ("A2", "A3") else None
