@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fxfix.errors import Error, OptionError
-from fxfix.target import Target
+from fxfix.target import FAMILIES, Target
 from fxfix.tools.entries import IMPORT_TIMEOUT
 from fxfix.tools.processes import RUN_VARIABLE, WITHOUT_NPU, NoAnswer, call_fresh
 from fxfix.tools.run import summary
@@ -26,8 +26,8 @@ def launch(
     """`program` is what would follow `python`."""
     if sys.platform != "linux":
         raise Error("`fxfix run` needs Linux, as torch_npu does. `fxfix check` works anywhere.")
-    if simulate is not None:
-        Target.parse(simulate)
+    if simulate is not None and Target.parse(simulate).family is None:
+        raise OptionError(f"--simulate needs a chip, which {simulate!r} does not name: one of {', '.join(FAMILIES)}.")
     if report:
         _check_report(report)
     _check_options(options)

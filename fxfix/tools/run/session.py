@@ -4,7 +4,6 @@ import atexit
 import functools
 import inspect
 import multiprocessing.util
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,6 @@ import fxfix
 from fxfix import report
 from fxfix.compilers import takeover
 from fxfix.private import private
-from fxfix.tools.processes import RUN_VARIABLE
 from fxfix.tools.run.journal import Journal
 from fxfix.tools.run.plan import Plan
 
@@ -36,25 +34,16 @@ class Session:
 
     def start(self) -> None:
         if self._plan.simulate:
-            self._simulate(self._plan.simulate)
+            fxfix.simulate(self._plan.simulate)
         report.observers.append(self._journal.observe)
         takeover.install(self)
         # Not sooner: the program may yet choose its devices, or fork workers, which a process with an open NPU cannot.
         private(sys.modules["torch_npu"].npu, "_lazy_call")(self._on_first_use)
 
-    def _simulate(self, target: str) -> None:
-        """The simulator may start processes of its own, which are no part of the run."""
-        plan = os.environ.pop(RUN_VARIABLE, None)
-        try:
-            fxfix.simulate(target)
-        finally:
-            if plan:
-                os.environ[RUN_VARIABLE] = plan
-
     def _on_first_use(self) -> None:
         self._journal.write(uses_npu=True)
-        atexit.register(self._journal.write_changes)
-        multiprocessing.util.Finalize(None, self._journal.write_changes, exitpriority=-1)  # a forked worker's atexit
+        atexit.register(self._journal.write_counts)
+        multiprocessing.util.Finalize(None, self._journal.write_counts, exitpriority=-1)  # a forked worker's atexit
         if not self._plan.plain:
             taken = inspect.signature(fxfix.enable).parameters
             cures = fxfix.enable(**{name: value for name, value in self._plan.options.items() if name in taken})

@@ -7,6 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from fxfix import simulator
 from fxfix.report import Event
 from fxfix.tools.layout import columns, count
 from fxfix.tools.run.journal import Merged, merge
@@ -42,8 +43,8 @@ def _notes(plan: Plan, merged: Merged, was_cut_short: bool) -> list[str]:
     notes = []
     if plan.plain:
         notes.append("With --plain, fxfix cured nothing.")
-    if plan.simulate and not any("ran on an NPU" in note for note in merged.report.notes):
-        notes.append(f"Nothing ran on an NPU: the {plan.simulate} was simulated.")
+    if plan.simulate and simulator.NOTE not in merged.report.notes:
+        notes.append(simulator.NOTE)
     if not merged.processes:
         notes.append("No process used the simulated NPU." if plan.simulate else _NO_NPU)
     if was_cut_short and merged.report.events:
@@ -54,9 +55,10 @@ def _notes(plan: Plan, merged: Merged, was_cut_short: bool) -> list[str]:
 def _summary(plan: Plan, merged: Merged) -> str:
     report = merged.report
     alike: dict[tuple[str, str, str | None], list[Event]] = collections.defaultdict(list)
+    kinds = collections.Counter[str]()
     for event in report.events:
         alike[event.kind, event.operator, event.fault].append(event)
-    kinds = collections.Counter(event.kind for event in report.events)
+        kinds[event.kind] += event.count
     counts = ", ".join(f"{number} {kind}" for kind, number in kinds.items()) or "nothing changed"
     processes = f", in {merged.processes} processes" if merged.processes > 1 else ""
     rows = [_row(events) for events in alike.values()]
@@ -68,10 +70,11 @@ def _summary(plan: Plan, merged: Merged) -> str:
 
 
 def _row(alike: list[Event]) -> tuple[str, ...]:
-    event, sources = alike[0], list(dict.fromkeys(event.source for event in alike if event.source))
+    event, sources = alike[0], list(dict.fromkeys(filter(None, (each.caller or each.source for each in alike))))
     where = sources[0].partition(": ")[0] if sources else ""
     others = f" and {count(len(sources) - 1, 'other line')}" if len(sources) > 1 else ""
-    return f"  {event.kind}", event.operator, event.fault or event.cure or "", where + others
+    total = sum(each.count for each in alike)
+    return f"  {event.kind}", f"{event.operator} x{total}", event.fault or event.cure or "", where + others
 
 
 def _write(path: Path, merged: Merged) -> None:

@@ -88,6 +88,10 @@ def _finish(watcher: _Watcher, program_pid: int) -> None:
     if os.getpid() == program_pid:
         watcher.is_waiting = False
         _from_fxfix("summary").finish(_PLAN)
+        if getattr(sys, "last_type", None) is KeyboardInterrupt:
+            # Python would now die of SIGINT, but forgets to once `exec` has run, as it does to make a dataclass.
+            with __import__("contextlib").suppress(KeyboardInterrupt):
+                exec("raise KeyboardInterrupt")
 
 
 def _run_hidden_sitecustomize() -> None:
