@@ -10,6 +10,9 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
+
+from elftools.elf.elffile import ELFFile
 
 from fxfix.errors import SimulatorUnavailable
 from fxfix.simulator import wheel
@@ -18,7 +21,7 @@ _SOURCE = Path(__file__).with_name("cann.c")
 _CORE = "libfxfix_cann.so"
 _LIBRARIES = (
     *("ascendcl", "runtime", "opapi", "nnopbase", "hccl"),
-    *("acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph"),
+    *("acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph", "atb"),
 )
 _FIRST_HALF = "GetWorkspaceSize"  # a kernel is a pair of functions, of which this one gets the arguments
 _NAME = re.compile(rb"\0((?:acl|rt|Msprof|Hccl)[A-Za-z0-9_]+)(?=\0)")
@@ -67,7 +70,18 @@ def _binaries(root: Path) -> list[Path]:
 
 def _names_in(root: Path) -> set[str]:
     """Every CANN function that the wheel links to or looks up by name."""
-    return {name.decode() for path in _binaries(root) for name in _NAME.findall(path.read_bytes())}
+    names = {name.decode() for path in _binaries(root) for name in _NAME.findall(path.read_bytes())}
+    return names | _needed_from_atb(root / "torch_npu" / "lib" / "libop_plugin_atb.so")
+
+
+def _needed_from_atb(plugin: Path) -> set[str]:
+    """Enough for the plugin to load and declare its operators. Their kernels are replaced, so none of these runs."""
+    if not plugin.is_file():
+        return set()
+    with plugin.open("rb") as file:
+        table: Any = ELFFile(file).get_section_by_name(".dynsym")
+        undefined = (symbol.name for symbol in table.iter_symbols() if symbol["st_shndx"] == "SHN_UNDEF")
+        return {name for name in undefined if name.startswith("_ZN3atb")}
 
 
 def _compiler() -> list[str]:

@@ -154,5 +154,5 @@ def _argument(word: Any) -> Any:
 def _unclaimed(kernel: str) -> str:
     return (
         f"fxfix's simulator has no values for {kernel}, which was called outside any operator that it knows. "
-        "If an operator called it, give that one values: fxfix.simulate(...).add_values(operator, function)."
+        "If an operator called it, give that one values: fxfix.simulate().add_values(operator, function)."
     )

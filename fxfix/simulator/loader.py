@@ -6,6 +6,7 @@ torch is imported late, because with torch_npu installed and no CANN, a plain `i
 import contextlib
 import hashlib
 import importlib
+import io
 import os
 import signal
 import subprocess
@@ -68,11 +69,14 @@ class Simulation:
         return kernels.watch(keep)
 
 
-def simulate(target: str | Target = "A2", *, torch_npu: str | os.PathLike[str] | None = None) -> Simulation:
+def simulate(target: str | Target | None = None, *, torch_npu: str | os.PathLike[str] | None = None) -> Simulation:
     """Give this process a simulated NPU, of the target's chip and CANN release. Call it before importing torch_npu.
 
+    With no target, it is the one that this process has already, or else an A2.
     `torch_npu` is a wheel, or a folder that one was unpacked into. Without it, the wheel is downloaded once.
     """
+    if target is None:
+        target = simulator.current.target if simulator.current else "A2"
     return start(target, torch_npu, lambda message: print(message, file=sys.stderr))
 
 
@@ -202,12 +206,16 @@ def _load(root: Path, libraries: Path, simulation: Simulation, compute: bool) ->
 
 
 def _import_torch_npu(torch: Any, root: Path) -> None:
+    printed = io.StringIO()
     sys.path.insert(0, str(root))  # ahead of any other torch_npu
     try:
         # torch_npu refuses to load beside a CUDA build, which reports its accelerator even where there is no GPU.
         with hooked(torch._C, "_get_accelerator", lambda original, *args: torch.device("cpu")):
-            importlib.import_module("torch_npu")
+            with contextlib.redirect_stdout(printed):
+                importlib.import_module("torch_npu")
     finally:
+        # It remarks on the missing CANN on standard output, which is the program's own.
+        sys.stderr.writelines(line for line in printed.getvalue().splitlines(True) if "ASCEND_HOME_PATH" not in line)
         sys.path.remove(str(root))
     if str(root) not in sys.path:
         sys.path.append(str(root))  # for the wheel's other package, and its entry points

@@ -62,6 +62,8 @@ class _Operator:
         self.name = str(op)
         self.written = [(i, p.name) for i, p in parameters if p.alias_info and p.alias_info.is_write]
         self.tensor_places = [i for i, p in parameters if str(p.type) == "Tensor" and not p.kwarg_only]
+        # Pooling kernels keep their indices in int32, where the CPU's backward wants int64.
+        self.indices_place = next((i for i, p in parameters if p.name == "indices" and "_backward" in self.name), None)
         self.takes_numbers = _C._should_allow_numbers_as_tensors(schema.name.partition("::")[2])
         self.overwrites, self.reads = schema.name in _OVERWRITES, schema.name in _READS
         self.sized_by_values = torch.Tag.dynamic_output_shape in op.tags
@@ -131,7 +133,7 @@ class _Operator:
                 caller.lacks_values = True  # the values of the whole may be known
                 return result
             if result is NotImplemented:
-                return self._allocated(computed, args, kwargs)
+                return _as_results(self.op, computed, args, kwargs)
             return self._filled(result, computed, written, running.sized_by_values or self.sized_by_values)
 
     def _written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -152,9 +154,11 @@ class _Operator:
     def _compute(self, args: Sequence[Any], kwargs: dict[str, Any], running: Running, result: Any) -> Any:
         reference = values.values_for(self.op, self.family)
         if not reference and not self.has_cpu_kernel:
-            raise self._no_values("")
+            raise _no_values(self.op)
         host_args = [_on_host(each) for each in args]
         host_kwargs = {name: _on_host(each) for name, each in kwargs.items()}
+        if not reference and self.indices_place is not None and host_args[self.indices_place].dtype == torch.int32:
+            host_args[self.indices_place] = host_args[self.indices_place].long()
         # A view of the device's memory cannot grow, and the CPU may want another size than torch_npu gave.
         outs = {name: kwargs[name] for _, name in self.written if isinstance(kwargs.get(name), torch.Tensor)}
         outs = {} if reference else outs
@@ -166,7 +170,7 @@ class _Operator:
             raise
         except NotImplementedError as error:
             if reference or (computed := self._in_wider_dtypes(host_args, host_kwargs)) is NotImplemented:
-                raise self._no_values(f" with these arguments ({str(error).partition('. ')[0]})") from error
+                raise _no_values(self.op, f" with these arguments ({str(error).partition('. ')[0]})") from error
         finally:
             thread.running = caller
         for name, out in outs.items():
@@ -183,20 +187,6 @@ class _Operator:
         for narrow, wide in zip(self._written(args, kwargs), self._written(wide_args, wide_kwargs), strict=True):
             (narrow if narrow.numel() else narrow.resize_(wide.shape)).copy_(wide)
         return computed
-
-    def _no_values(self, detail: str) -> NotModelled:
-        return NotModelled(
-            f"fxfix's simulator has no values for {self.name}{detail}. Give it a function of CPU tensors, with the "
-            f"operator's own arguments: fxfix.simulate(...).add_values(torch.ops.{self.name}, function)."
-        )
-
-    def _allocated(self, computed: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The results, where torch_npu's code stopped before it had made them."""
-        returns = self.op._schema.returns
-        if returns and returns[0].alias_info:
-            written = self._written(args, kwargs)
-            return written[0] if len(returns) == 1 else tuple(written[-len(returns) :])
-        return _to_device(computed) if returns else None
 
     def _filled(self, result: Any, computed: Any, written: Sequence[torch.Tensor], may_resize: bool) -> Any:
         """Copy the values into torch_npu's results. One that the values leave out has no meaning, and is zeroed."""
@@ -215,8 +205,8 @@ class _Operator:
                 result.resize_(value.shape)
             elif result.numel() == value.numel():
                 value = value.reshape(result.shape)
-            elif not result.numel() or not value.numel() or result.shape == (1,):  # a placeholder
-                value = None
+            elif not result.numel() or not value.numel() or (result.shape == (1,) and self.op.namespace == "npu"):
+                value = None  # one side or the other has a placeholder for what only its backward reads
             else:
                 raise NotModelled(
                     f"torch_npu gives {self.name} a result of shape {list(result.shape)}, but the values that "
@@ -226,6 +216,13 @@ class _Operator:
             on_host(result).zero_()
         else:
             on_host(result).copy_(value)
+
+
+def _no_values(op: OpOverload, detail: str = "") -> NotModelled:
+    return NotModelled(
+        f"fxfix's simulator has no values for {op}{detail}. Give it a function of CPU tensors, with the "
+        f"operator's own arguments: fxfix.simulate().add_values(torch.ops.{op}, function)."
+    )
 
 
 def _has_kernel(name: str, key: str) -> bool:
@@ -266,6 +263,19 @@ def _on_host(value: Any) -> Any:
     return None if isinstance(value, torch.Generator) else value
 
 
+def _as_results(op: OpOverload, computed: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Values as results on the NPU, where torch_npu has allocated none. An alias is the argument itself."""
+    schema = op._schema
+    given = {**dict(zip((p.name for p in schema.arguments), args, strict=False)), **kwargs}
+    aliases = {str(p.alias_info.before_set): given.get(p.name) for p in schema.arguments if p.alias_info}
+    parts = [computed] if len(schema.returns) == 1 else computed or [None] * len(schema.returns)
+    results = [
+        aliases[str(returned.alias_info.before_set)] if returned.alias_info else _to_device(part)
+        for returned, part in zip(schema.returns, parts, strict=False)
+    ]
+    return results[0] if len(results) == 1 else tuple(results) or None
+
+
 def _to_device(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_to_device, value))
@@ -294,15 +304,17 @@ def install(family: str) -> None:
     """Put a kernel in front of each of torch_npu's, and of each operator that it would move to the CPU."""
     for name in _C._dispatch_get_all_op_names():
         namespace, _, rest = name.partition("::")
-        if namespace not in ("aten", "npu") or _NEEDS_NO_VALUES.search(name):
+        if namespace not in ("aten", "npu", "atb") or _NEEDS_NO_VALUES.search(name):
             continue
         if not _has_kernel(name, _NPU):
             if not _has_kernel(name, "CPU") or any(_has_kernel(name, key) for key in _COMPOSITE):
                 continue
         packet, _, overload = rest.partition(".")
         op = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
-        if op is not None and not op.is_view:
-            _register(op, _Operator(op, family))
+        if op is None or op.is_view:
+            continue
+        # ATB is a library apart from CANN, and nothing stands in for it.
+        _register(op, functools.partial(_from_values_alone, op) if namespace == "atb" else _Operator(op, family))
 
 
 def add_values(op: OpOverload, function: Callable[..., Any], family: str) -> None:
@@ -318,7 +330,8 @@ def add_values(op: OpOverload, function: Callable[..., Any], family: str) -> Non
 def _from_values_alone(op: OpOverload, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """For an operator whose NPU kernel is in a package that is not loaded here."""
     function = values.values_for(op)
-    assert function
+    if not function:
+        raise _no_values(op)
     with _C._ForceDispatchKeyGuard(*_PLAIN_DISPATCH), torch.no_grad():
         computed = function(*map(_on_host, args), **{name: _on_host(each) for name, each in kwargs.items()})
-        return _to_device(computed) if op._schema.returns else None
+        return _as_results(op, computed, args, kwargs)

@@ -32,3 +32,16 @@ def max_pool(**given: Any) -> tuple[Tensor, None]:
 def max_pool_backward(grad_output: Tensor, indices: Tensor, **given: Any) -> Any:
     _, found = aten.max_pool2d_with_indices(*given.values())
     return aten.max_pool2d_with_indices_backward(grad_output, *given.values(), found)
+
+
+@models("aten::log_sigmoid_backward")
+def log_sigmoid_backward(grad_output: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
+    """The forward kernel leaves the buffer empty, on every chip."""
+    return grad_output * (-x).sigmoid()
+
+
+@models("aten::_prelu_kernel_backward")
+def prelu_backward(grad_output: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The kernel sums the weight's gradient, which the CPU leaves to autograd."""
+    grad_input, grad_weight = aten._prelu_kernel_backward(grad_output, x, weight)
+    return grad_input, grad_weight.sum_to_size(weight.shape)
