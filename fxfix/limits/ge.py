@@ -6,7 +6,7 @@ The dtypes are in ge_dtypes.json, which scripts/write_ge_dtypes.py writes from t
 import functools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,8 +25,10 @@ _BOUNDS = {
     **dict.fromkeys(["AvgPoolV2", "AvgPoolV2Grad"], _Bounds(63, 255)),  # the gradient's are taken to be the same
     **dict.fromkeys(["MaxPoolWithArgmaxV1", "MaxPoolGradWithArgmaxV1"], _Bounds(127, 1032, 7931)),
     **dict.fromkeys(["Conv2D", "Conv2DTranspose", "Conv2DBackpropInput", "Conv2DBackpropFilter"], _Bounds(63)),
+    "Conv3D": _Bounds(63),  # in height and width
 }
 _LARGEST_PADDING_OR_DILATION = 255
+_LONGEST_FILTER_SIDE = {"Conv2D": 511, "Conv2DTranspose": 255}
 
 # The inputs that must share a dtype, where the prototype says so and nothing promotes. This is the least sure kind of
 # refusal: GE checks each input alone, and may insert a cast.
@@ -121,6 +123,8 @@ def broken_bound(op_type: str, attrs: Mapping[str, Any], family: str | None) -> 
     """Which documented bound these attributes break. An unknown family has them all."""
     if op_type not in _BOUNDS or family == "A5":
         return None
+    if op_type == "Conv3D":
+        attrs = {"strides": attrs["strides"][-2:], "dilations": attrs["dilations"][-2:], "pads": attrs["pads"][-4:]}
     bounds, strides = _BOUNDS[op_type], attrs["strides"]
     if max(strides) > bounds.stride:
         return f"{op_type} stride value {max(strides)} is out of supported range [1, {bounds.stride}]"
@@ -130,6 +134,14 @@ def broken_bound(op_type: str, attrs: Mapping[str, Any], family: str | None) -> 
         return f"{op_type} ksize {attrs['ksize']} is too large"
     if max([0, *attrs.get("dilations", []), *attrs.get("pads", [])]) > _LARGEST_PADDING_OR_DILATION:
         return f"{op_type} dilation or padding is above {_LARGEST_PADDING_OR_DILATION}"
+    return None
+
+
+def broken_shape_bound(op_type: str, shapes: Mapping[str, Sequence[int]], family: str | None) -> str | None:
+    """As `broken_bound`, for the shapes of the inputs, by name."""
+    longest = _LONGEST_FILTER_SIDE.get(op_type)
+    if longest and family != "A5" and max(shapes["filter"][-2:]) > longest:
+        return f"{op_type} filter size {max(shapes['filter'][-2:])} is out of supported range [1, {longest}]"
     return None
 
 

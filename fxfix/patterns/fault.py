@@ -135,6 +135,8 @@ class GeOp:
     type: str
     inputs: tuple[str, ...]
     attrs: Mapping[str, Any]
+    input_names: tuple[str, ...] = ()
+    dtypes: tuple[Any, ...] = ()  # of the outputs, where torchair declared them
 
 
 @dataclass(frozen=True)

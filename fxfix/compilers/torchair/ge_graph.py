@@ -3,22 +3,11 @@
 from typing import Any
 
 from fxfix.patterns.fault import GeOp
+from fxfix.simulator.ge.proto import operators_of
 
 
 def ge_ops(graph_def: Any) -> tuple[GeOp, ...]:
-    """Attributes that are numbers, text, lists of integers or a constant's bytes are kept."""
+    """Attributes that are numbers, text, lists of numbers or a constant's bytes are kept."""
     return tuple(
-        GeOp(op.name, op.type, tuple(op.input), {name: _plain(value) for name, value in op.attr.items()})
-        for op in graph_def.op
+        GeOp(op.name, op.type, op.inputs, op.attrs, op.input_names, op.dtypes) for op in operators_of(graph_def)
     )
-
-
-def _plain(attribute: Any) -> Any:
-    kind = attribute.WhichOneof("value")
-    if kind == "list":
-        return list(attribute.list.i)
-    if kind == "s":
-        return attribute.s.decode(errors="replace")
-    if kind == "t":
-        return attribute.t.data
-    return getattr(attribute, kind) if kind in ("i", "f", "b", "dt") else None

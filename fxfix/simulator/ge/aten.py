@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_map, tree_map_only
 
 from fxfix.simulator.ge.chip import Chip, plain_cpu
-from fxfix.simulator.ge.operators.random import kept
-from fxfix.simulator.values.dropout import packed
+from fxfix.simulator.values.dropout import packed, unpacked
 
 aten: Any = torch.ops.aten
 
@@ -53,12 +54,30 @@ def run(gm: GraphModule, args: Sequence[Any], chip: Chip) -> Any:
         return tree_map(chip.to_device, OnCpu(gm, chip).run(*args))
 
 
+def zeros_for(gm: GraphModule, args: Sequence[Any], chip: Chip) -> Any:
+    """Results of the right shapes, with no input read. They take no memory until they are written."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fakes = tree_map_only(Tensor, _like, list(args))
+        results = OnCpu(gm, Chip(chip.name, chip.family, None)).run(*fakes)
+
+    def zeros(fake: Tensor) -> Any:
+        pages = numpy.zeros(max(fake.numel(), 1) * fake.itemsize, numpy.uint8)
+        return chip.to_device(torch.from_numpy(pages).view(fake.dtype)[: fake.numel()].view(fake.shape))
+
+    with plain_cpu():
+        return tree_map_only(Tensor, zeros, results)
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+
+
 def _copy(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
 
 
 def _dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Any:
-    return aten.native_dropout_backward(grad, kept(mask, grad.shape), scale)
+    return aten.native_dropout_backward(grad, mask if mask.dtype == torch.bool else unpacked(mask, grad.shape), scale)
 
 
 def _batch_norm(*args: Any) -> Any:

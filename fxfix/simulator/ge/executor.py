@@ -24,6 +24,13 @@ class Executor:
         self.graph: Graph | None = None  # a graph that comes from torchair's cache has none
         self.trace: Trace | None = None
 
+    @property
+    def family(self) -> str | None:
+        """Whose bounds apply."""
+        own = self.graph.family if self.graph else self.chip.family
+        asked = [watcher.family for watcher in WATCHERS if watcher.family and not self.chip.memory]
+        return asked[-1] if asked else own
+
     def load(
         self, serialized: bytes, options: Mapping[str, str], placements: Sequence[int], dtypes: Sequence[int], kind: int
     ) -> None:
@@ -38,11 +45,8 @@ class Executor:
         self._shapes = [list(shape) for shape in output_shapes]
 
     def compile(self) -> None:
-        family = self.graph.family if self.graph else self.chip.family
-        if not self.chip.memory:
-            family = next((watcher.family for watcher in reversed(WATCHERS) if watcher.family), family)
         with plain_cpu():
-            self._program.build(family)
+            self._program.build(self.family)
         if not ATTRIBUTE_DTYPE.keys() >= set(self._dtype_numbers):
             raise NotModelled("an output has a dtype that the simulator lacks")
         self._dtypes = [ATTRIBUTE_DTYPE[number] for number in self._dtype_numbers]
@@ -65,8 +69,11 @@ class Executor:
                 self.trace.compare()
             return self._deliver(self._checked(results), assigned or [None] * len(results), written)
 
-    def _checked(self, results: list[Tensor]) -> list[Tensor]:
+    def _checked(self, results: list[Any]) -> list[Tensor]:
         """Only a static graph is checked. A dynamic one hands over GE's shape and bytes, under FX's dtype."""
+        for index, (shape, dtype) in enumerate(zip(self._shapes, self._dtypes, strict=True)):
+            if results[index] is None:  # its kernel leaves it undefined
+                results[index] = torch.zeros([max(size, 0) for size in shape], dtype=dtype)
         reason = net_output_mismatch(results, self._shapes, self._dtypes)
         if not reason:
             return results

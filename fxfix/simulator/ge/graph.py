@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
+from fxfix.graph.source import source_line
 from fxfix.simulator.ge.parting import Parting
 from fxfix.simulator.ge.program import Kernel, Override
 from fxfix.simulator.ge.proto import Operator, operators_of
@@ -31,6 +32,15 @@ class Graph:
     def ge(self) -> Sequence[Operator]:
         return operators_of(self.definition)
 
+    def source_of(self, kernel: Kernel) -> str | None:
+        """The user's line."""
+        node = self._nodes.get(kernel.node)
+        return source_line(node) if node else None
+
+    @cached_property
+    def _nodes(self) -> Mapping[str, Node]:
+        return {node.name: node for node in self.fx.graph.nodes}
+
     @property
     def bytes_read(self) -> int:
         return sum(kernel.bytes_read for kernel in self.kernels)
@@ -47,8 +57,9 @@ class Watcher:
     family: str | None
     compare: bool
     cpu_random: bool
+    values: bool
+    refused: list[Graph]
     ran: list[Graph] = field(default_factory=list)
-    refused: list[Graph] = field(default_factory=list)
     admitted: set[Graph] = field(default_factory=set)
 
 
@@ -63,6 +74,7 @@ def watch(
     family: str | None = None,
     compare: bool = False,
     cpu_random: bool = False,
+    values: bool = True,
     refused: list[Graph] | None = None,
 ) -> Iterator[list[Graph]]:
     """Yield the list of the GE graphs that run in the block, each once. Blocks may be nested.
@@ -72,9 +84,10 @@ def watch(
     family: the chip family whose bounds apply, for CPU tensors. A simulated NPU has its own.
     compare: check each operator against its FX node, and keep the first that differs as the graph's `parting`.
     cpu_random: draw the random numbers that eager would on the CPU, for NPU tensors too.
+    values: if false, a graph is only refused for what needs no values, and gives zeros. No input is read.
     refused: a list that gets the graphs that GE's own refusals stopped.
     """
-    watcher = Watcher(refuse, compute or {}, family, compare, cpu_random, refused=[] if refused is None else refused)
+    watcher = Watcher(refuse, compute or {}, family, compare, cpu_random, values, [] if refused is None else refused)
     WATCHERS.append(watcher)
     try:
         yield watcher.ran

@@ -17,7 +17,8 @@ from fxfix.simulator.ge.executor import Executor
 from fxfix.simulator.ge.graph import WATCHERS, Graph
 from fxfix.simulator.ge.operators.random import offsets_for_cpu_draws
 from fxfix.simulator.ge.parting import Trace
-from fxfix.simulator.ge.refusals import NotModelled, Refused
+from fxfix.simulator.ge.proto import in_running_order
+from fxfix.simulator.ge.refusals import NotModelled, Refused, build_failure, why_refused
 
 _log = logging.getLogger("fxfix")
 
@@ -124,6 +125,10 @@ def _call(original: Callable[..., Any], concrete: Any, *args: Any) -> Any:
 
 def _compute(original: Callable[..., Any], concrete: Any, graph: Graph, args: Sequence[Any]) -> Any:
     executor = concrete.graph._executor
+    if not all(watcher.values for watcher in WATCHERS):
+        if reason := why_refused(in_running_order(graph.ge), executor.family):
+            raise build_failure(reason.split()[0], reason)
+        return aten.zeros_for(graph.fx, args, executor.chip)
     if graph.note is None:
         if graph.parting is None and any(watcher.compare for watcher in WATCHERS):
             executor.trace = Trace(concrete.fx_graph, args, executor.chip)

@@ -18,6 +18,7 @@ from fxfix.limits import ge as limits
 from fxfix.simulator.ge.operators import OPERATORS, Attributes
 from fxfix.simulator.ge.proto import ATTRIBUTE_DTYPE, INPUTS, Operator, dtype_name, in_running_order
 from fxfix.simulator.ge.refusals import NotModelled, Refused, build_failure, named_dtypes
+from fxfix.simulator.values.dropout import packed
 
 Override = Callable[..., Any]  # gets the operator's own function, then its inputs
 Observer = Callable[[Operator, Sequence[Tensor]], None]
@@ -37,6 +38,7 @@ class Kernel:
     dtypes: Mapping[str, str]  # by the name of each input
     bytes_read: int
     bytes_written: int
+    node: str  # the name of the FX node that it was made for, where that is known
 
     def on_ai_core(self, family: str | None = None) -> bool | None:
         """False if it would run on the slow AI CPU, or not at all. None if the vendor's tables do not say."""
@@ -51,6 +53,7 @@ class _Step:
     writes: list[int]
     is_folded: bool  # GE computes it from constants and shapes, on the host
     frees: list[int] = field(default_factory=list)
+    node: str = ""
 
 
 class Program:
@@ -58,7 +61,7 @@ class Program:
         self.doubts: set[str] = set()
         self.operators = in_running_order(operators)
         self.is_static = not any(op.is_dynamic for op in self.operators)
-        self._family, self._are_dtypes_checked = family, False
+        self._family, self._has_run = family, False
         self._slots: list[Any] = [None]  # the first stands for an optional input that was left out
         self._steps: list[_Step] = []
         self._inputs: list[tuple[Operator, int]] = []
@@ -66,6 +69,7 @@ class Program:
 
     def build(self, family: str | None) -> None:
         """Raise what GE would when it compiles the graph for a chip family, or else plan it."""
+        self._bounded_as = family
         for op in self.operators:
             if reason := limits.broken_bound(op.type, op.attrs, family):
                 raise build_failure(op.type, reason)
@@ -92,6 +96,7 @@ class Program:
                 function = functools.partial(OPERATORS[op.type], Attributes(op, self._family, self.doubts))
                 self._steps.append(_Step(op, function, reads, writes, is_folded))
         self._plan_frees()
+        self._find_fx_nodes()
 
     def _new_slot(self) -> int:
         self._slots.append(None)
@@ -102,6 +107,14 @@ class Program:
         for step in reversed(self._steps):
             step.frees = list({*step.reads, *step.writes} - needed)
             needed.update(step.frees)
+
+    def _find_fx_nodes(self) -> None:
+        """torchair names only the last operator of each node. The others belong to the first that reads them."""
+        read_for: dict[int, str] = {}
+        for step in reversed(self._steps):
+            own = [name.partition("-")[0] for name in step.op.fx_names if name]
+            step.node = next(iter(own + [read_for[slot] for slot in step.writes if slot in read_for]), "")
+            read_for.update(dict.fromkeys(step.reads, step.node))
 
     def _constant(self, op: Operator) -> Tensor:
         dtype, data, count = op.dtypes[0], op.attrs["value"], math.prod(op.shape)
@@ -131,8 +144,8 @@ class Program:
             slots[slot] = tensor
         for step in self._steps:
             inputs = [slots[slot] for slot in step.reads]
-            if not self._are_dtypes_checked:
-                _check_dtypes(step.op, inputs)
+            if not self._has_run:
+                _check_inputs(step, inputs, self._bounded_as)
             if step.op.type in overrides:
                 results = overrides[step.op.type](step.function, *inputs)
             else:
@@ -142,12 +155,12 @@ class Program:
             for slot, result in zip(step.writes, results, strict=False):
                 slots[slot] = result
             if kernels is not None and not step.is_folded and step.op.type not in _FREE:
-                kernels.append(_kernel(step.op, inputs, results))
+                kernels.append(_kernel(step, inputs, results))
             if observe:
                 observe(step.op, results)
             for slot in step.frees:
                 slots[slot] = None
-        self._are_dtypes_checked = True
+        self._has_run = True
         written = [(tensor, slots[slot]) for slot, tensor in given.items() if slots[slot] is not tensor]
         return [slots[slot] for slot in self._outputs], written
 
@@ -158,6 +171,8 @@ class Program:
             tensor = torch._neg_view(tensor)
         if tensor.is_conj():
             tensor = tensor.conj()
+        if tensor.dtype == torch.bool and op.dtypes[0] == torch.uint8:
+            return packed(tensor)  # dropout's mask, made outside the graph from CPU tensors that stand for the NPU's
         if not tensor.is_contiguous():
             self.doubts.add("an input is not dense, though it was when the graph was compiled")
             if (tensor.storage_offset() + tensor.numel()) * tensor.itemsize > tensor.untyped_storage().nbytes():
@@ -174,10 +189,14 @@ def _frozen_parameter(op: Operator) -> Tensor:
     return torch.frombuffer(memory, dtype=dtype).reshape(shape)
 
 
-def _check_dtypes(op: Operator, inputs: Sequence[Tensor | None]) -> None:
+def _check_inputs(step: _Step, inputs: Sequence[Tensor | None], family: str | None) -> None:
+    op = step.op
+    if any(slot and tensor is None for slot, tensor in zip(step.reads, inputs, strict=True)):
+        raise NotModelled(f"{op.type} reads a result whose contents its kernel does not define")
     dtypes = named_dtypes(op, [None if tensor is None else tensor.dtype for tensor in inputs])
-    are_scalars = not any(tensor is not None and tensor.dim() for tensor in inputs)
-    if reason := limits.refused_dtypes(op.type, dtypes, may_be_sizes=are_scalars):
+    shapes = {name: tensor.shape for name, tensor in zip(op.input_names, inputs, strict=False) if tensor is not None}
+    reason = limits.refused_dtypes(op.type, dtypes, may_be_sizes=not any(shapes.values()))
+    if reason := reason or limits.broken_shape_bound(op.type, shapes, family):
         raise build_failure(op.type, reason)
 
 
@@ -193,10 +212,11 @@ def _compute(step: _Step, inputs: Sequence[Tensor | None]) -> Any:
         raise build_failure(step.op.type, f"{step.op.type} does not take {given}: {error}") from None
 
 
-def _kernel(op: Operator, inputs: Sequence[Tensor | None], results: Sequence[Tensor | None]) -> Kernel:
+def _kernel(step: _Step, inputs: Sequence[Tensor | None], results: Sequence[Tensor | None]) -> Kernel:
+    op = step.op
     written = sum(tensor.numel() * tensor.itemsize for tensor in results if tensor is not None)
     sizes = [tensor.numel() * tensor.itemsize for tensor in inputs if tensor is not None]
     if op.type in _PICKING:
         sizes[0] = min(sizes[0], written)
     dtypes = named_dtypes(op, [None if tensor is None else tensor.dtype for tensor in inputs])
-    return Kernel(op.name, op.type, dtypes, sum(sizes), written)
+    return Kernel(op.name, op.type, dtypes, sum(sizes), written, step.node)

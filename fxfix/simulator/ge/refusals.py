@@ -53,14 +53,14 @@ def named_dtypes(op: Operator, dtypes: Sequence[torch.dtype | None]) -> dict[str
 def why_refused(operators: Sequence[Any], family: str | None = None) -> str | None:
     """Why GE would refuse these operators on a chip family, without running them. An unknown family has every bound.
 
-    Dtypes are followed from the inputs as far as they are certain, for operators that carry `input_names` and
-    `dtypes`. What depends on shapes or values shows only when a graph runs.
+    Dtypes are followed from the inputs as far as they are certain. What depends on shapes or values shows only
+    when a graph runs.
     """
     known: dict[str, torch.dtype | None] = {}
     for op in operators:
         if reason := limits.broken_bound(op.type, op.attrs, family):
             return reason
-        if not getattr(op, "dtypes", None):
+        if not op.dtypes:
             continue
         given = [known.get(edge) for edge in op.inputs if not edge.endswith(":-1")]
         if reason := limits.refused_dtypes(op.type, named_dtypes(op, given), may_be_sizes=True):

@@ -7,12 +7,16 @@ comment names any other source. An operator may return a view of an input, and n
 
 from fxfix.simulator.ge.operators import (  # noqa: F401  (each registers its operators)
     activations,
+    attention,
     convolution,
     elementwise,
+    experts,
     foreach,
+    fused,
     indexing,
     normalization,
     pooling,
+    quantization,
     random,
     reductions,
     shapes,

@@ -6,7 +6,6 @@ the chip's distribution, and are not the chip's own.
 
 import collections
 import itertools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -63,11 +62,6 @@ def multinomial(a: Attributes, weights: Tensor, seed: Tensor, offset: Tensor) ->
     return torch.multinomial(weights, a.numsamples, a.replacement, generator=_generator(seed, offset))
 
 
-def kept(mask: Tensor, shape: Sequence[int]) -> Tensor:
-    """A mask is packed bits, unless its forward operator ran outside the graph, on CPU tensors."""
-    return mask if mask.dtype == torch.bool else unpacked(mask, shape)
-
-
 @defines("StatelessDropOutGenMask")
 def dropout_mask(
     a: Attributes, shape: Tensor, keep: Tensor, seed: Tensor, other_seed: Tensor, offset: Tensor
@@ -77,4 +71,4 @@ def dropout_mask(
 
 @defines("DropOutDoMask")
 def dropout(a: Attributes, x: Tensor, mask: Tensor, keep: Tensor) -> Tensor:
-    return torch.where(kept(mask, x.shape), widened(x) * (1 / keep.float()), 0).to(x.dtype)
+    return torch.where(unpacked(mask, x.shape), widened(x) * (1 / keep.float()), 0).to(x.dtype)

@@ -1,7 +1,7 @@
 """The table of operators, and what they are written with."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,14 @@ class Attributes:
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.op.attrs.get(name, default)
+
+    def settings(self, names: str) -> dict[str, Any]:
+        """Those of some attributes that this version of torchair gives."""
+        return {name: self.op.attrs[name] for name in names.split() if name in self.op.attrs}
+
+    def named(self, inputs: Sequence[Tensor | None]) -> dict[str, Tensor]:
+        """The inputs that were given. The members of a list are numbered: x0, x1."""
+        return {name: tensor for name, tensor in zip(self.op.input_names, inputs, strict=True) if tensor is not None}
 
     def doubt(self, holds: object, text: str) -> None:
         """Record that the vendor's documents leave this case open, and that the lenient reading is taken."""

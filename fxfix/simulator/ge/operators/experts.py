@@ -1,0 +1,60 @@
+"""Grouped matrix products, and routing tokens to experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfix.simulator.ge.operators.registry import Attributes, define, defines
+from fxfix.simulator.values import routing
+from fxfix.simulator.values.grouped_matmul import grouped_matmul
+
+_QUANTISED_RESULTS = {-1: torch.int8, 0: torch.float16, 1: torch.bfloat16, 2: torch.int32, 3: torch.float32}
+
+
+@defines("GroupedMatmul")
+def grouped_product(a: Attributes, *inputs: Tensor | None) -> list[Tensor]:
+    lists: dict[str, Any] = {}
+    for name, tensor in a.named(inputs).items():
+        kind = name.rstrip("0123456789")
+        if kind in ("x", "weight"):
+            lists.setdefault(kind, []).append(tensor.mT if a.get(f"transpose_{kind}") else tensor)
+        elif tensor.numel():  # a list that is left out holds one empty tensor
+            lists.setdefault(kind, []).append(tensor)
+    a.modelled("offset" not in lists, "offset")
+    return grouped_matmul(
+        group_list=lists.pop("group_list", [None])[0],
+        output_dtype=None if lists["x"][0].is_floating_point() else _QUANTISED_RESULTS[a.dtype],
+        **lists,
+        **a.settings("split_item group_type group_list_type act_type"),
+    )
+
+
+define("MoeInitRouting", lambda a, x, rows, experts: routing.init_routing(x, rows, experts, a.active_num))
+define("MoeComputeExpertTokens", lambda a, experts: routing.expert_tokens(experts, a.num_experts))
+define("MoeFinalizeRouting", lambda a, *inputs: routing.finalize_routing(*inputs))
+
+
+@defines("MoeFinalizeRoutingV2")
+def finalize_routing(a: Attributes, x: Tensor, rows: Tensor, skip: Any, other_skip: Any, *rest: Any) -> Tensor:
+    bias, scales, experts = rest[:3]
+    return routing.finalize_routing(x, skip, other_skip, bias, scales, rows, experts, a.drop_pad_mode)
+
+
+@defines("MoeGatingTopKSoftmax")
+def gating_softmax(a: Attributes, x: Tensor, finished: Tensor | None = None) -> Any:
+    return routing.gating_softmax(x, finished, a.k)
+
+
+@defines("MoeGatingTopK")
+def gating(a: Attributes, x: Tensor, bias: Tensor | None = None, *by_token: Tensor | None) -> Any:
+    a.modelled(all(tensor is None for tensor in by_token) and not a.renorm, "a table of experts by token, or renorm")
+    settings = a.settings("k k_group group_count group_select_mode norm_type routed_scaling_factor eps")
+    return routing.gating(x, bias=bias, **settings)
+
+
+@defines("MoeInitRoutingV3")
+def init_routing(a: Attributes, x: Tensor, experts: Tensor, scale: Tensor | None, offset: Tensor | None) -> Any:
+    a.modelled(not a.drop_pad_mode, "drop_pad_mode")
+    names = "active_num expert_num expert_tokens_num_type expert_tokens_num_flag quant_mode active_expert_range"
+    return routing.init_routing_v2(x, experts, scale, offset, **a.settings(f"{names} row_idx_type"))
