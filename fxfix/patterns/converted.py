@@ -3,13 +3,41 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fxfix.patterns.fault import GE, Call, GeOp, ReadInSource, Scope
+import torch
+
+from fxfix.patterns.fault import GE, Call, Documented, GeOp, ReadInSource, Scope
 
 IN_GE = Scope(routes={GE})
+PROTOTYPES = Documented("GE's operator prototypes, in torchair's auto_generated_ge_raw_ops.py")
+_GE_DTYPES = {
+    0: torch.float32,
+    1: torch.float16,
+    2: torch.int8,
+    3: torch.int32,
+    4: torch.uint8,
+    6: torch.int16,
+    9: torch.int64,
+    11: torch.float64,
+    12: torch.bool,
+    16: torch.complex64,
+    27: torch.bfloat16,
+}
 
 
 def in_converters(files: str) -> ReadInSource:
     return ReadInSource(f"torchair, ge_converter/aten/{files}")
+
+
+def converts(call: Call) -> bool:
+    return call.lowered() is not None
+
+
+def casts(call: Call, of_inputs: bool = False) -> set[torch.dtype | None]:
+    """The dtypes that the converter casts anything to, or else the call's own inputs."""
+    lowered = call.lowered() or ()
+    inputs = {f"{op.name}:0" for op in lowered if op.type == "Data"}
+    found = (op for op in lowered if op.type == "Cast" and (not of_inputs or op.inputs[0] in inputs))
+    return {_GE_DTYPES.get(op.attrs["dst_type"]) for op in found}
 
 
 def lowers_with(call: Call, *ge_types: str) -> bool:
@@ -25,7 +53,7 @@ def lowers_alike(call: Call, **changes: Any) -> bool:
 
 def lowers_differently(call: Call, **changes: Any) -> bool:
     """Does the call convert, and to another graph than with these arguments changed? Then they are heeded."""
-    return call.lowered() is not None and not lowers_alike(call, **changes)
+    return converts(call) and not lowers_alike(call, **changes)
 
 
 def _outline(lowered: Sequence[GeOp]) -> list[Any]:

@@ -1,5 +1,6 @@
 """Convolutions, plain and transposed. On the chip a 1D convolution is a 2D one of height one."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,11 +20,13 @@ from fxfix.patterns.algorithms.convolution_parts import (
     bias_gradient,
     modest_parts,
 )
+from fxfix.patterns.calls import lowers_without
 from fxfix.patterns.fault import (
     ACLNN,
     BEFORE_A5,
     GE,
     Call,
+    Decline,
     Documented,
     Example,
     Fault,
@@ -32,7 +35,7 @@ from fxfix.patterns.fault import (
     Scope,
 )
 from fxfix.patterns.lowerings.convolution import by_parts, smaller_convolutions
-from fxfix.patterns.toolkit import aten, is_static
+from fxfix.patterns.toolkit import along, aten, is_static
 
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
 _BOTH = [_FORWARD, _BACKWARD]
@@ -142,6 +145,17 @@ CONV_TRANSPOSED_3D = Fault(
     examples=[
         Example(lambda x, w, b: F.conv_transpose3d(x, w, b, 2), lambda: _plain((1, 2, 3, 4, 5), (2, 3, 2, 2, 2), (3,)))
     ],
+)
+
+CONV_TRANSPOSED_3D_FLOAT32 = Fault(
+    "conv_transposed_3d_float32",
+    op=_FORWARD,
+    when=lambda weight, transposed: transposed and weight.dim() == 5 and weight.dtype == torch.float32,
+    mended=lambda call: lowers_without(call, "Conv3DTranspose"),
+    reason="Conv3DTranspose is listed for half precision only",
+    applies=Scope(routes={GE}, families=BEFORE_A5),
+    evidence=_PROTOTYPE,
+    examples=[Example(F.conv_transpose3d, lambda: _plain((1, 2, 3, 4, 5), (2, 3, 2, 2, 2)))],
 )
 
 CONV_EAGER = Fault(
@@ -283,6 +297,22 @@ for _fault in (
 def convolve_tiles(call: Call, **arguments: Any) -> Any:
     """Convolve overlapping tiles as a batch."""
     return by_parts(_tiled, call, **arguments)
+
+
+@CONV_TRANSPOSED_3D_FLOAT32.cure
+def as_input_gradient(x: Tensor, weight: Tensor, bias: Tensor | None, **settings: Any) -> Any:
+    """Take the gradient of a plain convolution for its input, which is the same sum."""
+    if any(map(operator.ge, settings["output_padding"], settings["stride"])):
+        raise Decline("no plain convolution has an input of that size")
+    steps = zip(*(settings[name] for name in ("stride", "padding", "dilation", "output_padding")), strict=True)
+    sizes = [
+        (size - 1) * stride - 2 * padding + dilation * (kernel - 1) + extra + 1
+        for size, kernel, (stride, padding, dilation, extra) in zip(x.shape[2:], weight.shape[2:], steps, strict=True)
+    ]
+    like = x.new_zeros([x.shape[0], weight.shape[1] * settings["groups"], *sizes])
+    settings |= {"transposed": False, "output_padding": [0] * 3, "output_mask": [True, False, False]}
+    result = aten.convolution_backward(x, like, weight, None, **settings)[0]
+    return result if bias is None else result + along(bias, 1, result.dim())
 
 
 @CONV_BACKWARD_EMPTY.cure

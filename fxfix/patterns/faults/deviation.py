@@ -9,7 +9,7 @@ from torch import Tensor
 from fxfix.patterns.calls import lowers_without
 from fxfix.patterns.converted import IN_GE, in_converters, lowers_alike
 from fxfix.patterns.fault import Call, Decline, Example, Fault
-from fxfix.patterns.toolkit import aten, widened
+from fxfix.patterns.toolkit import aten
 
 
 def _axes(x: Tensor, dim: Sequence[int] | None) -> list[int]:
@@ -33,7 +33,7 @@ def _is_mended(x: Tensor, dim: Sequence[int] | None, correction: float | None, c
     return lowers_without(call, "ReduceStdWithMean") or lowers_alike(call, dim=_axes(x, dim))
 
 
-STD_MEAN_AXES = Fault(
+STD_AXES = Fault(
     "std_axes",
     op=aten.std.correction,
     when=lambda x, dim, correction, keepdim: _misplaces_mean(x, dim, keepdim) or not _suits_kernel(x, dim, correction),
@@ -48,15 +48,9 @@ STD_MEAN_AXES = Fault(
 )
 
 
-@STD_MEAN_AXES.cure
+@STD_AXES.cure
 def name_each_axis(x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool) -> Tensor:
     """List the axes, counted from the front."""
     if not _suits_kernel(x, dim, correction):
         raise Decline("the kernel does not take this input or correction")
     return x.std(_axes(x, dim), correction=correction, keepdim=keepdim)
-
-
-@STD_MEAN_AXES.cure
-def root_of_variance(x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool) -> Tensor:
-    """Take the square root of the variance."""
-    return widened(x).var(dim, correction=correction, keepdim=keepdim).sqrt().to(x.dtype.to_real())

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from fxfix.patterns.converted import IN_GE, in_converters, lowers_with
+from fxfix.patterns.converted import IN_GE, PROTOTYPES, in_converters, lowers_with
 from fxfix.patterns.fault import Call, Example, Fault
-from fxfix.patterns.toolkit import aten
+from fxfix.patterns.numbers import HALVES
+from fxfix.patterns.toolkit import aten, is_static
 
 
 def _same_shape(left: Sequence[int], right: Sequence[int]) -> bool:
@@ -69,3 +70,72 @@ def two_products(grad: Tensor, x: Tensor, other: Tensor, mask: Sequence[bool], c
         _gradient(*product, _same_shape(result.shape, operand.shape)) if is_wanted else None
         for product, is_wanted, result, operand in zip(factors, mask, call.result, call.args[1:3], strict=True)
     ]
+
+
+def _is_zero(factor: float) -> bool:
+    return is_static(factor) and factor == 0
+
+
+def _has_factor_of_zero(call: Call) -> bool:
+    if not call.kwargs or not call.result.is_floating_point():
+        return False
+    alpha, beta = (_is_zero(call.kwargs.get(name, 1)) for name in ("alpha", "beta"))
+    return alpha or (beta and (call.op is aten.baddbmm.default or call.result.dtype in HALVES))
+
+
+def _drops_term(call: Call) -> bool:
+    lowered = call.lowered() or ()
+    if _is_zero(call.kwargs.get("alpha", 1)):
+        return lowers_with(call, "BroadcastTo", "Expand")
+    return bool(lowered) and not any(f"{lowered[0].name}:0" in op.inputs for op in lowered)
+
+
+ZERO_FACTOR = Fault(
+    "addmm_zero_factor",
+    op=[aten.addmm.default, aten.baddbmm.default],
+    when=_has_factor_of_zero,
+    mended=_drops_term,
+    reason="with beta=0 the converter lets a NaN in the input through, and with alpha=0 it does not broadcast it",
+    applies=IN_GE,
+    evidence=in_converters("addmm.py and baddbmm.py"),
+    examples=[
+        Example(
+            lambda x, left, right: torch.baddbmm(x, left, right, beta=0),
+            lambda: [torch.full((2, 3, 5), torch.nan), torch.randn(2, 3, 4), torch.randn(2, 4, 5)],
+        )
+    ],
+)
+
+
+@ZERO_FACTOR.cure
+def leave_term_out(x: Tensor, beta: float, alpha: float, call: Call, **matrices: Tensor) -> Tensor:
+    """Leave out the term that is multiplied by zero."""
+    left, right = matrices.values()
+    if not _is_zero(alpha):
+        product = torch.bmm(left, right) if call.op is aten.baddbmm.default else torch.mm(left, right)
+        return product if is_static(alpha) and alpha == 1 else product * alpha
+    shape = [*left.shape[:-1], right.shape[-1]]
+    return left.new_zeros(shape) if _is_zero(beta) else (x * beta).expand(shape)
+
+
+def _is_short_bias(call: Call) -> bool:
+    x = call.args[0]
+    return x.dtype in HALVES and x.dim() == 1 and not _same_shape(x.shape, call.result.shape[1:])
+
+
+ADDMM_BIAS = Fault(
+    "addmm_bias",
+    op=aten.addmm.default,
+    when=_is_short_bias,
+    mended=lambda call: lowers_with(call, "Add", "BroadcastTo"),
+    reason="in half precision the converter passes any vector as MatMulV2's bias, which must be as long as a row",
+    applies=IN_GE,
+    evidence=[in_converters("addmm.py"), PROTOTYPES],
+    examples=[Example(torch.addmm, lambda: [torch.ones(size).half() for size in [(1,), (2, 3), (3, 4)]])],
+)
+
+
+@ADDMM_BIAS.cure
+def broadcast_bias(x: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float) -> Tensor:
+    """Broadcast the vector first."""
+    return torch.addmm(x.expand(mat2.shape[1]), mat1, mat2, beta=beta, alpha=alpha)

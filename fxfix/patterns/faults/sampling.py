@@ -1,0 +1,43 @@
+"""Random draws whose converters give another distribution than PyTorch's."""
+
+import torch
+from torch import Tensor
+
+from fxfix.patterns.calls import lowers_without
+from fxfix.patterns.converted import IN_GE, in_converters
+from fxfix.patterns.fault import Call, Example, Fault
+from fxfix.patterns.toolkit import aten
+
+_FLOAT32_STEPS = 2**24  # between 0 and 1, in a uniform draw
+
+# Neither has a cure, so the call runs outside the graph, with the generator that eager would have used.
+MULTINOMIAL_REPLACEMENT = Fault(
+    "multinomial_replacement",
+    op=aten.multinomial.default,
+    when=lambda num_samples, replacement: replacement and num_samples > 1,
+    mended=lambda call: any(op.attrs.get("replacement") for op in call.lowered() or ()),
+    reason="the converter ignores replacement=True, so no category is drawn twice",
+    applies=IN_GE,
+    evidence=in_converters("multinomial.py"),
+    examples=[Example(lambda x: torch.multinomial(x, 3, True), lambda: [torch.tensor([0.0, 1.0, 0.0, 0.0])])],
+)
+
+
+def _is_drawn_wrongly(high: int, call: Call) -> bool:
+    return call.result.dtype == torch.bool or high > _FLOAT32_STEPS
+
+
+def _largest_remainder(x: Tensor) -> Tensor:
+    return (torch.randint(2**40, (256,), device=x.device) % 2).max() + x
+
+
+RANDINT_RANGE = Fault(
+    "randint_range",
+    op=aten.randint.default,
+    when=_is_drawn_wrongly,
+    mended=lambda call: lowers_without(call, "StatelessRandomUniformV2"),
+    reason="the converter scales a float32 draw, which skips most integers above 2^24, and for bool gives all ones",
+    applies=IN_GE,
+    evidence=in_converters("randint.py"),
+    examples=[Example(_largest_remainder, lambda: [torch.zeros(1)])],
+)
