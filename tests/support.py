@@ -1,4 +1,4 @@
-"""Run a function through fxfix and the real torchair front end, and compare it with eager."""
+"""Run a function through fxfix and the real torchair, on the simulated NPU, and compare it with eager on the CPU."""
 
 import subprocess
 import sys
@@ -11,10 +11,12 @@ import torch
 import fxfix
 from fxfix.graph.nodes import calls
 from fxfix.numerics.evaluation import evaluate
+from fxfix.numerics.model_state import ModelState
 from fxfix.patterns.fault import names_matching
-from fxfix.simulator import ge
+from fxfix.simulator import ge, is_active
 
 ROOT = Path(__file__).parent.parent
+DEVICE = "npu" if is_active() else "cpu"
 
 
 @dataclass
@@ -41,13 +43,32 @@ class Run:
         return [e.operator for e in self.report.events if e.kind in ("outside", "cpu") for _ in range(e.count)]
 
 
+def assert_as_eager(candidate, function, inputs, device=None, rtol=None, atol=None):
+    """`candidate` on the device gives the outputs, mutations and gradients that `function` gives on the CPU."""
+    args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
+    state = ModelState(function)
+    actual = evaluate(candidate, args, kwargs, state=state, device=device or DEVICE)
+    expected = evaluate(function, args, kwargs, state=state)
+    torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True, check_device=False)
+
+
 def run(
-    function, *input_sets, compiler="torchair", dynamic=False, whole=True, rtol=None, atol=None, chip=None, **options
+    function,
+    *input_sets,
+    compiler="torchair",
+    dynamic=False,
+    whole=True,
+    rtol=None,
+    atol=None,
+    chip=None,
+    device=None,
+    **options,
 ):
-    """Compile once, call on each list of inputs, and assert eager's outputs, mutations and gradients.
+    """Compile once, call on each list of CPU inputs, moved to the device, and compare with eager on the CPU.
 
     With `whole`, nothing may leave the graph. `chip` holds the arguments of `ge.watch`.
     """
+    device = device or ("cpu" if compiler == "inductor" else DEVICE)  # NPU inductor's kernels cannot be simulated
     backend = fxfix.backend(compiler, **{"target": "A2:8.3.RC2", **options})
     result = Run(backend.report)
 
@@ -58,24 +79,21 @@ def run(
 
     torch._dynamo.reset()
     compiled = torch.compile(function, backend=counting, dynamic=dynamic, fullgraph=True)
-    parameters = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
     with ge.watch(**chip or {}) as result.graphs:
         for inputs in input_sets:
-            args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
-            actual, expected = (evaluate(f, args, kwargs, parameters) for f in (compiled, function))
-            torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
+            assert_as_eager(compiled, function, inputs, device, rtol, atol)
     assert not (whole and result.outside), result.report
     return result
 
 
-def run_plain(function, inputs, dynamic=False):
+def run_plain(function, inputs, dynamic=False, device=None):
     """The same comparison without fxfix, to show a fault: it raises torchair's error, or an AssertionError."""
     torch._dynamo.reset()
     compiled = torch.compile(
         function, backend=sys.modules["torchair"].get_npu_backend(), dynamic=dynamic, fullgraph=True
     )
     with ge.watch():
-        torch.testing.assert_close(evaluate(compiled, inputs), evaluate(function, inputs), equal_nan=True)
+        assert_as_eager(compiled, function, inputs, device)
 
 
 def python(code, *arguments, check=True, **options):

@@ -8,6 +8,7 @@ import hashlib
 import importlib
 import io
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -107,13 +108,19 @@ def start(
         return simulation
 
 
+def unsupported() -> str | None:
+    """Why this system and this torch can never have the simulator, if so."""
+    if platform.system() != "Linux":
+        return f"The simulator needs Linux, as torch_npu has no build for {platform.system()}."
+    if tuple(map(int, wheel.torch_version().split(".")[:2])) < _OLDEST_TORCH:
+        return f"The simulator needs torch 2.9 or later, and this is {wheel.torch_version()}."
+    return None
+
+
 def prepare(torch_npu: str | os.PathLike[str] | None = None, say: wheel.Say = lambda _: None) -> tuple[Path, Path]:
     """Fetch, build and try all that the simulator needs, with no change to this process. Each step is cached."""
-    if sys.platform != "linux":
-        raise SimulatorUnavailable(f"The simulator needs Linux, as torch_npu has no build for {sys.platform}.")
-    version = wheel.torch_version()
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
-        raise SimulatorUnavailable(f"The simulator needs torch 2.9 or later, and this is {version}.")
+    if reason := unsupported():
+        raise SimulatorUnavailable(reason)
     try:
         root = wheel.fetch(torch_npu, say, native=True).resolve()
     except CompilerUnavailable as error:
