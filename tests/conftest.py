@@ -2,15 +2,16 @@
 
 import gc
 import importlib
+import logging
 import os
 import sys
 from pathlib import Path
 
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-os.environ.setdefault("TORCH_DYNAMO_RUN_GC_AFTER_COMPILE", "0")
 
 import pytest
 import torch
+import torch._dynamo
 
 from fxfix import simulator
 from fxfix.simulator import front_end, loader, wheel
@@ -33,6 +34,9 @@ def why_cpu_tensors(config):
 
 def pytest_configure(config):
     torch.set_num_threads(1)
+    torch._dynamo.config.run_gc_after_compile = False
+    # pytest listens to every logger, and with a listener on this one, each compile prints its graphs many times over.
+    logging.getLogger("torch.__trace").addHandler = lambda handler: None
     config.addinivalue_line("markers", "npu: needs the simulated NPU, and is skipped where CPU tensors stand in")
     only_starts_workers = config.getoption("dist", "no") != "no" and not hasattr(config, "workerinput")
     if why_cpu_tensors(config):
