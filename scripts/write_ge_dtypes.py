@@ -6,12 +6,15 @@ VENDOR holds checkouts of CANN's ge, ops-math, ops-nn, ops-cv and ops-transforme
 The table has the operators that torchair's converters name, and for each:
 
   source    the file of its prototype.
+  inputs    their names in order, if some are optional. torchair may leave those out,
+  defaults  and attributes that have their default value.
   taken     by input, every dtype that the prototype or any kernel lists. Kernels do exceed their prototypes.
   ai_core   by chip family, rows of dtypes by input. A call has a kernel if any row admits it.
 """
 
 import argparse
 import collections
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -62,7 +65,7 @@ def files(vendor, *patterns):
 
 
 def prototypes(vendor, wheel):
-    """Yields an operator's type, its file and its dtypes by input. The wheel's come last."""
+    """Yields an operator's type, its file, its dtypes by input and its text. The wheel's come last."""
     headers = [(p.relative_to(vendor), t) for p, t in files(vendor, "*/*/op_graph/*.h", "common/inc/op_graph/*.h")]
     headers.sort(key=lambda header: "common" in header[0].parts)
     for name in ("auto_generated_ge_raw_ops.py", "dynamic_output_ops.py"):
@@ -76,7 +79,19 @@ def prototypes(vendor, wheel):
                 if what.endswith("INPUT"):
                     alias = re.search(r'"(\w+)"', rest)
                     inputs[name] = aliases.get(alias[1], set()) if alias else dtypes_in(rest)
-            yield kind, str(path), inputs
+            yield kind, str(path), inputs, body
+
+
+def signature(text):
+    """What is needed to complete an operator that leaves things out."""
+    defaults = {}
+    for name, value in re.findall(r"\.ATTR\(\s*(\w+)\s*,\s*\w+\s*,\s*(.*)\)", text):
+        value = re.sub(r"(?<=[\d.])f\b", "", value).translate(str.maketrans("{}'", '[]"'))
+        with contextlib.suppress(json.JSONDecodeError):  # a dtype's name, which converters always give
+            defaults[name] = json.loads(value)
+    needs_order = "OPTIONAL_INPUT" in text and "DYNAMIC_INPUT" not in text
+    inputs = " ".join(re.findall(r"INPUT\(\s*(\w+)", text)) if needs_order else ""
+    return {key: value for key, value in {"inputs": inputs, "defaults": defaults}.items() if value}
 
 
 def a2_table_rows(vendor):
@@ -154,9 +169,10 @@ def extract(vendor, wheel):
     converters = "".join(p.read_text() for p in (wheel / CONVERTERS).rglob("*.py") if "raw_ops" not in p.name)
     wanted = {*re.findall(r"\bge\.([A-Z]\w+)\(", converters), *re.findall(r"[\"']([A-Z]\w+)[\"']", converters)}
     wanted |= {"AvgPool3D", "AvgPool3DGrad"}  # fxfix's own converters
+    wanted |= {"ForeachAcos", "ForeachAsin", "ForeachAtan"}  # torchair's functions for these are spelt otherwise
     sources, taken = {}, collections.defaultdict(lambda: collections.defaultdict(set))
-    for kind, path, inputs in prototypes(vendor, wheel):
-        sources.setdefault(kind, path)
+    for kind, path, inputs, text in prototypes(vendor, wheel):
+        sources.setdefault(kind, {"source": path, **signature(text)})
         for name, dtypes in inputs.items():
             if dtypes:
                 taken[kind][name] |= dtypes
@@ -177,7 +193,7 @@ def extract(vendor, wheel):
             taken[kind][name] |= row[name]
     return {
         kind: {
-            "source": sources[kind],
+            **sources[kind],
             "taken": as_text(taken[kind]),
             "ai_core": {family: list(map(as_text, merged(rows))) for family, rows in kernels[kind].items()},
         }

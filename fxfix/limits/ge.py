@@ -119,6 +119,12 @@ def source_of(op_type: str) -> str | None:
     return source
 
 
+def signature_of(op_type: str) -> tuple[list[str], Mapping[str, Any]]:
+    """The names of an operator's inputs, if some are optional, and the defaults of its attributes."""
+    entry = _table().get(op_type, {})
+    return entry.get("inputs", "").split(), entry.get("defaults", {})
+
+
 def broken_bound(op_type: str, attrs: Mapping[str, Any], family: str | None) -> str | None:
     """Which documented bound these attributes break. An unknown family has them all."""
     if op_type not in _BOUNDS or family == "A5":

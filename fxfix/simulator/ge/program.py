@@ -5,6 +5,7 @@ operator writes: one that GE runs in place only changes what its input's slot ho
 """
 
 import ctypes
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -76,7 +77,7 @@ class Program:
         if unknown := {op.type for op in self.operators} - OPERATORS.keys() - _SOURCES - {"NetOutput"}:
             raise NotModelled(f"the simulator has no values for {', '.join(sorted(unknown))}")
         slot_of, folded = {"": 0}, {0}
-        for op in self.operators:
+        for op in map(_completed, self.operators):
             reads = [slot_of[edge] for edge in op.edges]
             if op.type == "NetOutput":
                 self._outputs = reads
@@ -179,6 +180,18 @@ class Program:
                 raise Refused(f"Input {op.name} is not dense, and GE would read past the end of its memory.")
             tensor = tensor.as_strided([tensor.numel()], [1]).view(tensor.shape)
         return tensor if op.shape or not tensor.dim() else tensor.reshape(())  # a symbol is fed as [value]
+
+
+def _completed(op: Operator) -> Operator:
+    """Newer converters leave out optional inputs and default attributes, to suit older releases of CANN."""
+    names, defaults = limits.signature_of(op.type)
+    if defaults.keys() - op.attrs.keys():
+        op = dataclasses.replace(op, attrs={**defaults, **op.attrs})
+    if op.input_names and set(op.input_names) < set(names):
+        given = dict(zip(op.input_names, op.edges, strict=True))
+        names = names[: max(map(names.index, given)) + 1]
+        op = dataclasses.replace(op, inputs=tuple(given.get(name, "") for name in names), input_names=tuple(names))
+    return op
 
 
 def _frozen_parameter(op: Operator) -> Tensor:

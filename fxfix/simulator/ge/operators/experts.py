@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfix.simulator.ge.operators.registry import Attributes, define, defines
+from fxfix.simulator.ge.operators.registry import Attributes, define, defines, optional
 from fxfix.simulator.values import routing
 from fxfix.simulator.values.grouped_matmul import grouped_matmul
 
@@ -36,8 +36,8 @@ define("MoeFinalizeRouting", lambda a, *inputs: routing.finalize_routing(*inputs
 
 
 @defines("MoeFinalizeRoutingV2")
-def finalize_routing(a: Attributes, x: Tensor, rows: Tensor, skip: Any, other_skip: Any, *rest: Any) -> Tensor:
-    bias, scales, experts = rest[:3]
+def finalize_routing(a: Attributes, x: Tensor, rows: Tensor, *rest: Tensor) -> Tensor:
+    skip, other_skip, bias, scales, experts = optional(rest, 5)
     return routing.finalize_routing(x, skip, other_skip, bias, scales, rows, experts, a.drop_pad_mode)
 
 
@@ -54,7 +54,7 @@ def gating(a: Attributes, x: Tensor, bias: Tensor | None = None, *by_token: Tens
 
 
 @defines("MoeInitRoutingV3")
-def init_routing(a: Attributes, x: Tensor, experts: Tensor, scale: Tensor | None, offset: Tensor | None) -> Any:
+def init_routing(a: Attributes, x: Tensor, experts: Tensor, *rest: Tensor) -> Any:
     a.modelled(not a.drop_pad_mode, "drop_pad_mode")
     names = "active_num expert_num expert_tokens_num_type expert_tokens_num_flag quant_mode active_expert_range"
-    return routing.init_routing_v2(x, experts, scale, offset, **a.settings(f"{names} row_idx_type"))
+    return routing.init_routing_v2(x, experts, *optional(rest, 2), **a.settings(f"{names} row_idx_type"))

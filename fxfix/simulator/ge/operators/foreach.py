@@ -50,7 +50,7 @@ _FUNCTIONS: dict[str, Function] = {
     },
     **{
         name: getattr(torch, name.lower())
-        for name in ["ACos", "ASin", "ATan", "Exp", "Log", "Log2", "Log10", "Sign", "Sqrt", "Tan", "Tanh"]
+        for name in ["Acos", "Asin", "Atan", "Exp", "Log", "Log2", "Log10", "Sign", "Sqrt", "Tan", "Tanh"]
     },
     "AddScalar AddScalarList": torch.add,
     "SubScalar SubScalarList": torch.sub,

@@ -32,7 +32,7 @@ def rotary_embedding(a: Attributes, x: Tensor, cos: Tensor, sin: Tensor, rotate:
 
 
 @defines("RotaryPositionEmbeddingGrad")
-def rotary_embedding_grad(a: Attributes, grad: Tensor, cos: Tensor, sin: Tensor, x: Tensor | None) -> Any:
+def rotary_embedding_grad(a: Attributes, grad: Tensor, cos: Tensor, sin: Tensor, x: Tensor | None = None) -> Any:
     return rotary.rotary_mul_backward(grad, grad if x is None else x, cos, sin, _ROTARY_MODES[a.mode])
 
 

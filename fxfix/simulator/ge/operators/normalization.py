@@ -106,7 +106,7 @@ def group_norm_grad(a: Attributes, grad: Tensor, mean: Tensor, rstd: Tensor, x: 
 
 
 @defines("LayerNormV4")
-def layer_norm(a: Attributes, x: Tensor, shape: Tensor, gamma: Tensor | None, beta: Tensor | None) -> Any:
+def layer_norm(a: Attributes, x: Tensor, shape: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None) -> Any:
     y, mean, rstd = torch.native_layer_norm(widened(x), ints(shape), widened(gamma), widened(beta), a.epsilon)
     # GE's statistics are float32, as FX expects of an NPU tensor. Of a CPU tensor it expects the input's dtype.
     dtype = a.op.dtypes[1] or torch.float32

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfix.simulator.ge.operators.registry import Attributes, defines, dtype_of
+from fxfix.simulator.ge.operators.registry import Attributes, defines, dtype_of, optional
 from fxfix.simulator.values import quantization
 
 _NAMED_DTYPES: dict[str, Any] = {"torch.qint8": torch.int8, "torch.quint8": torch.uint8, "torch.qint32": torch.int32}
@@ -36,7 +36,7 @@ def dequantize(a: Attributes, x: Tensor, scale: Tensor, offset: Tensor | None = 
 
 
 @defines("DynamicQuant DynamicQuantV2")
-def dynamic_quantize(a: Attributes, x: Tensor, smoothing: Tensor | None, groups: Tensor | None = None) -> Any:
+def dynamic_quantize(a: Attributes, x: Tensor, smoothing: Tensor | None = None, groups: Tensor | None = None) -> Any:
     a.modelled(a.get("quant_mode", "pertoken") == "pertoken" and not a.get("dst_type_max"), "these attributes")
     dtype = _dtype(a.get("dst_type", 2))
     if a.op.type == "DynamicQuant" or a.get("is_symmetrical"):
@@ -46,12 +46,13 @@ def dynamic_quantize(a: Attributes, x: Tensor, smoothing: Tensor | None, groups:
 
 @defines("TransQuantParamV2")
 def pack_scale(a: Attributes, scale: Tensor, offset: Tensor | None = None) -> Tensor:
-    return quantization.trans_quant_param(scale, offset, a.get("round_mode", 0)).view(torch.uint64)
+    """The prototype allows int64 and uint64."""
+    return quantization.trans_quant_param(scale, offset, a.round_mode).view(a.op.dtypes[0] or torch.uint64)
 
 
 @defines("QuantBatchMatmulV3")
 def quantised_product(a: Attributes, x: Tensor, y: Tensor, scale: Tensor, *rest: Tensor | None) -> Tensor:
-    offset, bias, per_token = (*rest, None)[:3]
+    offset, bias, per_token = optional(rest, 3)
     x, y = x.mT if a.transpose_x1 else x, y.mT if a.transpose_x2 else y
     return quantization.quant_matmul(x, y, _signed(scale), offset, per_token, bias, _dtype(a.dtype))
 
@@ -59,6 +60,6 @@ def quantised_product(a: Attributes, x: Tensor, y: Tensor, scale: Tensor, *rest:
 @defines("WeightQuantBatchMatmulV2")
 def product_with_quantised_weight(a: Attributes, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     x, weight = x.mT if a.transpose_x else x, weight.mT if a.transpose_weight else weight
-    scale, offset, result_scale, result_offset, bias = map(_signed, rest)
+    scale, offset, result_scale, result_offset, bias = map(_signed, optional(rest, 5))
     group = a.get("antiquant_group_size", 0)
     return quantization.weight_quant_matmul(x, weight, scale, offset, result_scale, result_offset, bias, group)

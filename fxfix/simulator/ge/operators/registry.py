@@ -61,6 +61,11 @@ def require(holds: object, text: str) -> None:
         raise ValueError(text)
 
 
+def optional(inputs: Sequence[Tensor | None], count: int) -> list[Any]:
+    """Some optional inputs, with None for those that were left off the end."""
+    return [*inputs, *[None] * count][:count]
+
+
 def ints(tensor: Tensor) -> list[int]:
     values = (tensor if tensor.dim() == 1 else tensor.reshape(-1)).tolist()
     return [int(value) for value in values] if tensor.is_floating_point() else values

@@ -10,6 +10,7 @@ from torch import Tensor
 from fxfix.simulator.ge.operators.registry import Attributes, define, defines, dtype_of, ints, one, require
 
 define("Identity TensorMove", lambda a, x: x)
+define("Cmo", lambda a, *inputs: ())  # it only fills the cache
 define("Assign", lambda a, ref, value: value.expand(ref.shape) if value.numel() != ref.numel() else value)
 define("Shape", lambda a, x: torch.tensor(x.shape, dtype=dtype_of(a.dtype)))
 define("Reshape", lambda a, x, shape: x.reshape(ints(shape)))
@@ -105,7 +106,7 @@ def split(a: Attributes, x: Tensor, sizes: Tensor, axis: Tensor) -> Sequence[Ten
 
 @defines("StridedSliceV2")
 def strided_slice(
-    a: Attributes, x: Tensor, begin: Tensor, end: Tensor, axes: Tensor | None, strides: Tensor | None
+    a: Attributes, x: Tensor, begin: Tensor, end: Tensor, axes: Tensor | None = None, strides: Tensor | None = None
 ) -> Tensor:
     a.modelled(not any(value for name, value in a.op.attrs.items() if name.endswith("_mask")), "masks")
     along = range(begin.numel()) if axes is None else ints(axes)
