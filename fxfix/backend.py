@@ -1,6 +1,6 @@
 """Options in, `torch.compile` backend out.
 
-dynamo -> AOTAutograd -> [ cure -> decompose -> contracts -> partition ] -> torchair | npugraph_ex | inductor | eager
+dynamo -> AOTAutograd -> [ cure -> lower -> contracts -> partition ] -> torchair | npugraph_ex | inductor | eager
 """
 
 import functools
@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from fxfix import simulator
 from fxfix.compilers import adapter_for, fake_kernels
 from fxfix.compilers.adapter import Job
 from fxfix.errors import Error
@@ -32,7 +33,8 @@ class Backend:
         self._options, self._survey = options, survey
         self._recorder = Recorder()
         self._recorder.report.target = str(options.target) if options.target else None
-        fake_kernels.install()  # dynamo runs them before any backend is called
+        self._has_met_npu = False
+        fake_kernels.install(options.disable)  # dynamo runs them before any backend is called
 
     @property
     def report(self) -> Report:
@@ -52,18 +54,39 @@ class Backend:
         # Asking torch_npu for the chip opens the device, so this waits until there is a graph to compile.
         target = self._options.target or Target.detect()
         self.report.target = str(target)
-        if not hasattr(sys.modules.get("torch_npu"), "__file__") and not self.report.notes:
+        if simulator.is_active():
+            self._recorder.note(simulator.NOTE)
+        elif not _has_torch_npu() and not self.report.notes:
             self._recorder.note("Nothing ran on an NPU: other tensors stood for the target's.")
         return Pipeline(self._options, target, self._recorder, self._survey)
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Runner:
         """`settings` are the `mode=` and `options=` given to `torch.compile`."""
         on_npu = is_on_npu([example_inputs, [node.meta.get(meta.DYNAMO_VALUE) for node in gm.graph.nodes]])
+        self._has_met_npu |= on_npu
+        if not on_npu and self._is_beside_an_npu():
+            self._recorder.note("A part of the model has only CPU tensors, and runs eagerly on the CPU.")
+            return gm.forward
+        job = Job(self._options, settings, self._recorder, lambda: self._pipeline)
         try:
-            adapter = adapter_for(self._options, on_npu)
-            return adapter(gm, example_inputs, Job(self._options, settings, self._recorder, lambda: self._pipeline))
+            with fake_kernels.chosen(self._options.disable) as averted:
+                runner = adapter_for(self._options, on_npu)(gm, example_inputs, job)
         except Error as error:
             return _raising(error)
+        for event in averted:
+            self._recorder.record(event)
+        return runner
+
+    def _is_beside_an_npu(self) -> bool:
+        """Then CPU tensors do not stand for the NPU's, and inductor would be torch_npu's, which patches torch."""
+        options = self._options
+        if options.compiler == "auto" and options.target is None:
+            return _has_torch_npu()
+        return self._has_met_npu and options.compiler in ("auto", "torchair", "npugraph_ex")
+
+
+def _has_torch_npu() -> bool:
+    return hasattr(sys.modules.get("torch_npu"), "__file__")
 
 
 def _raising(error: Error) -> Runner:
@@ -113,20 +136,26 @@ def backend(
 _named: dict[str, Backend] = {}
 
 
-def named_backend(gm: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Runner:
+def _named_backend(gm: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Runner:
     """`backend="fxfix"`. Our keywords are taken from `options=`, and the rest go to the inner compiler."""
     options = settings.pop("options", None) or {}
     ours = {name: value for name, value in options.items() if name in OPTION_NAMES}
     if theirs := {name: value for name, value in options.items() if name not in ours}:
         settings["options"] = theirs
     # One backend for each set of options, so that a warning comes once and not once for each graph.
-    key = repr([(name, value, [id(f) for f in value] if name == "faults" else None) for name, value in ours.items()])
     try:
+        parsed = Options.parse(ours)
+        key = repr((ours, list(map(id, parsed.faults))))
         if key not in _named:
-            _named[key] = backend(**ours)
+            _named[key] = Backend(parsed)
     except Error as error:
         return _raising(error)
     return _named[key](gm, example_inputs, **settings)
 
 
-fake_kernels.install()  # for backend="fxfix", whose only chance before dynamo traces is this import
+def __getattr__(name: str) -> Any:
+    """Dynamo looks up `backend="fxfix"` here before it traces: the only chance to put fake kernels in place."""
+    if name != "named_backend":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    fake_kernels.install()
+    return _named_backend

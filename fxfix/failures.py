@@ -12,7 +12,9 @@ from fxfix.errors import Error, first_line
 _BEYOND_REPAIR = re.compile(
     r"out of memory|OutOfMemory|Memory_Allocation_Failure|(can't|failed to) allocate memory|\b(EL0004|207001)\b"
     r"|\b5070(1[1-9]|2[0-6]|3[45]|5[3-7])\b|(ai ?core|ai ?cpu|aivec|vector core)\W+(\w+\W+){0,3}(error|exception|time)"
-    r"|device-side assert|illegal memory access|\bUCE ERROR|FORCE STOP|ECC error",
+    r"|device-side assert|illegal memory access|\bUCE ERROR|FORCE STOP|ECC error"
+    # torch_npu's task queue has died. It says so once, and then drops every call, leaving outputs uninitialised.
+    r"|The Inner error is reported as above|SUSPECT (MEM|REMOTE) ERROR|HCCS LINK ERROR|HCCL OP RETRY FAILED",
     re.IGNORECASE,
 )
 _NEVER_RETRIED = (

@@ -1,30 +1,32 @@
 """The cures for `cache_compile` and `dynamo_export`, which ignore a custom backend, through torchair's own hooks."""
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch
-from torch._guards import TracingContext
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 
 from fxfix import report
 from fxfix.compilers import fake_kernels
+from fxfix.compilers.torchair import avg_pool3d
 from fxfix.compilers.torchair import entry as torchair
 from fxfix.errors import CompilerUnavailable, OptionError, StrictError
 from fxfix.graph import nodes
 from fxfix.graph.one_call import graph_of_call
-from fxfix.options import Options
-from fxfix.passes.constants import prepare_constants_for_ge
+from fxfix.options import AVG_POOL3D_CONVERTER, Options
+from fxfix.passes.constants import make_constants_dense
 from fxfix.passes.ladder import event_for
 from fxfix.passes.protocol import Compiler
 from fxfix.passes.rewriter import Rewriter
-from fxfix.patterns.operators import is_composite
-from fxfix.pipeline import Pipeline
+from fxfix.patterns.operators import aten_operators, is_composite
+from fxfix.pipeline import publish
 from fxfix.report import Recorder, Report
 from fxfix.target import Target
+
+# A trace knows its tensors by weak references, which the collector would clear along with our graph of one call.
+_kept_alive: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 
 
 class _Hook:
@@ -37,17 +39,17 @@ class _Hook:
         self.options = Options.parse(given)
         self.config = torchair.config_for("torchair", self.options)
         self._recorder = Recorder()
-        fake_kernels.install()
+        fake_kernels.install(self.options.disable)
+        if AVG_POOL3D_CONVERTER in self.options.enable:
+            avg_pool3d.register_converters()  # torchair converts after the hook has returned
 
     def cure(self, gm: GraphModule, compiler: Compiler) -> bool:
         target = self.options.target or Target.detect()
         rewriter = Rewriter(gm, compiler, target, self.options)
-        rewriter.cure()
-        if compiler.refuses_operators:
-            rewriter.ask_compiler()
+        rewriter.settle()
         if stuck := [event for event in rewriter.events if event.kind in (report.OUTSIDE, report.CPU)]:
             raise StrictError(f"These nodes must leave the graph, which needs fxfix.backend().\n{Report(stuck)}")
-        Pipeline(self.options, target, self._recorder).publish(rewriter.events)
+        publish(rewriter.events, self._recorder, self.options)
         return bool(rewriter.events)
 
     def drop_assertions(self, gm: GraphModule) -> None:
@@ -75,8 +77,8 @@ def torchair_config(compiler_config: Any = None, **options: Any) -> Any:
         if users_pass:
             users_pass(gm, example_inputs, config)
         hook.drop_assertions(gm)
-        hook.cure(gm, torchair.advisor(config))
-        prepare_constants_for_ge(gm)
+        hook.cure(gm, torchair.advisor(config, hook.options))
+        make_constants_dense(gm)
         gm.recompile()
 
     config.post_grad_custom_pre_pass = fxfix_cures
@@ -91,14 +93,18 @@ def decompositions(**options: Any) -> dict[Any, Callable[..., Any]]:
     hook = _Hook(options)
 
     def replacement(op: Any, *args: Any, **kwargs: Any) -> Any:
-        # The trace knows its tensors by weak references, which the collector would clear along with our graph.
-        vars(TracingContext.try_get() or hook).setdefault("fxfix_tensors", []).append((args, kwargs))
+        _kept_alive.setdefault(get_proxy_mode() or hook, []).append((args, kwargs))
         with disable_proxy_modes_tracing():
-            gm, inputs = graph_of_call(op, args, kwargs)
-            is_changed = hook.cure(gm, torchair.advisor(hook.config))
-        return gm(*inputs) if is_changed else NotImplemented
+            result = op(*args, **kwargs)
+            gm, inputs = graph_of_call(op, args, kwargs, result)
+            is_changed = hook.cure(gm, torchair.advisor(hook.config, hook.options))
+        if not is_changed:
+            return NotImplemented
+        return gm(*inputs) if isinstance(result, list | tuple) else gm(*inputs)[0]
 
-    names = (name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
-    found = (operator.attrgetter(name if name.count(".") > 1 else f"{name}.default")(torch.ops) for name in names)
-    plain = (op for op in found if not (op.is_view or op._schema.is_mutable or is_composite(op)))
-    return {op: functools.partial(replacement, op) for op in plain if "Tensor" in str(op._schema).partition("->")[2]}
+    return {op: functools.partial(replacement, op) for op in aten_operators() if _is_replaceable(op)}
+
+
+def _is_replaceable(op: Any) -> bool:
+    gives_tensors = any("Tensor" in str(returned.type) for returned in op._schema.returns)
+    return gives_tensors and not (op.is_view or op._schema.is_mutable or is_composite(op))

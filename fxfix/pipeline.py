@@ -1,4 +1,4 @@
-"""What happens to each graph that AOTAutograd makes: cure, decompose, contracts, partition, compile, watch."""
+"""What happens to each graph that AOTAutograd makes: cure, lower, contracts, partition, compile, watch."""
 
 import dataclasses
 import functools
@@ -48,39 +48,49 @@ class Pipeline:
         if self._survey:
             self._survey(gm, compiler)
         traced = TracedGraph(
-            gm, example_inputs, compiler, self.target, self.options, functools.partial(self._record, name)
+            gm,
+            example_inputs,
+            compiler,
+            self.target,
+            self.options,
+            functools.partial(_record, self.recorder, self.options, name),
         )
         outside = self._known_to_be_broken(gm)
         rewriter = traced.rewritten(outside, gm)
+        if not compiler.builds_graphs:
+            if self.options.verify:
+                self.recorder.note("verify=True has nothing to compare: the graphs run eagerly.")
+            publish(rewriter.events, self.recorder, self.options, name)
+            return traced.compile(rewriter)
         supervisor = Supervisor(traced, rewriter, outside, self._findings, name)
         try:
             supervisor.runner = traced.compile(rewriter)
         except Exception as error:
-            if must_pass_through(error) or not compiler.builds_graphs:
+            if must_pass_through(error):
                 raise
-            self.publish(rewriter.events, name)
+            publish(rewriter.events, self.recorder, self.options, name)
             supervisor.recover_from(error)
             return supervisor
-        self.publish(rewriter.events, name)
-        if self.options.verify and not compiler.builds_graphs:
-            self.recorder.note("verify=True has nothing to compare: the graphs run eagerly.")
-        is_watched = compiler.builds_graphs and (compiler.fails_late or self.options.verify)
-        return supervisor if is_watched else supervisor.runner
-
-    def publish(self, events: Sequence[Event], graph: str | None = None) -> None:
-        for event in events:
-            self._record(graph, event)
-        if self.options.strict and (unwanted := list(filter(_is_unwanted, events))):
-            raise StrictError(f"strict=True, but these nodes would leave the graph.\n{Report(unwanted)}")
-
-    def _record(self, graph: str | None, event: Event) -> None:
-        warn = event.kind == report.DEGRADED or (_is_unwanted(event) and not self.options.strict)
-        self.recorder.record(dataclasses.replace(event, graph=graph), warn)
+        publish(rewriter.events, self.recorder, self.options, name)
+        return supervisor
 
     def _known_to_be_broken(self, gm: GraphModule) -> dict[str, str]:
         broken = self._findings.broken_operators
         names = {node.name: operator_name(nodes.real_operator(node)) for node in nodes.calls(gm.graph) if broken}
         return {node: broken[op] for node, op in names.items() if op in broken}
+
+
+def publish(events: Sequence[Event], recorder: Recorder, options: Options, graph: str | None = None) -> None:
+    """Record the events, and hold them to `strict=`."""
+    for event in events:
+        _record(recorder, options, graph, event)
+    if options.strict and (unwanted := list(filter(_is_unwanted, events))):
+        raise StrictError(f"strict=True, but these nodes would leave the graph.\n{Report(unwanted)}")
+
+
+def _record(recorder: Recorder, options: Options, graph: str | None, event: Event) -> None:
+    warn = event.kind == report.DEGRADED or (_is_unwanted(event) and not options.strict)
+    recorder.record(dataclasses.replace(event, graph=graph), warn)
 
 
 def _is_unwanted(event: Event) -> bool:

@@ -12,7 +12,7 @@ from fxfix.graph import nodes
 from fxfix.options import Options
 from fxfix.passes.foreign import expand_composites, with_one_fake_mode
 from fxfix.passes.rewriter import Rewriter
-from fxfix.pipeline import Pipeline
+from fxfix.pipeline import publish
 from fxfix.report import Recorder, Report
 from fxfix.target import Target
 
@@ -32,19 +32,20 @@ def rewrite(
     target, recorder = parsed.target or Target.detect(), Recorder()
     recorder.report.target = str(target)
     compiler = advisor_for(parsed, recorder)
-    fake_kernels.install()
+    fake_kernels.install(parsed.disable)
 
     def rewritten(graph: GraphModule) -> Rewriter:
         rewriter = Rewriter(graph, compiler, target, parsed)
-        rewriter.cure()
-        if compiler.refuses_operators:
-            rewriter.ask_compiler()
+        rewriter.settle()
         return rewriter
 
     copy = with_one_fake_mode(module)
+    nodes.forget_decisions(copy)  # a graph that release 0.1.0 rewrote still has them
     expand_composites(copy, lambda parts: bool(rewritten(nodes.copy_graph(parts)).events))
     rewriter = rewritten(copy)
-    Pipeline(parsed, target, recorder).publish(rewriter.events)
+    publish(rewriter.events, recorder, parsed)
     if any(nodes.place_of(node) is nodes.Place.OUTSIDE for node in nodes.calls(copy.graph)):
         recorder.note("rewrite does not cut the graph: the nodes marked as outside are still in it.")
-    return rewriter.finish_whole(), recorder.report
+    cured = rewriter.finish_whole()
+    nodes.forget_decisions(cured)
+    return cured, recorder.report

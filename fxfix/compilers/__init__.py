@@ -37,4 +37,4 @@ def advisor_for(options: "Options", recorder: "Recorder") -> "Compiler":
     config = torchair.config_for("torchair", options)
     if front_end.is_offline():
         recorder.note("Nothing ran on an NPU: torchair's real converters were asked about each node.")
-    return torchair.advisor(config)
+    return torchair.advisor(config, options)

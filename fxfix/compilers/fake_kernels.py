@@ -1,102 +1,153 @@
-"""Fake kernels that are too slow, missing or broken. They run before any backend, so they stay installed."""
+"""Put in place the cures of the faults that strike in tracing. Dynamo runs before any backend, so these last.
 
-import inspect
-from collections.abc import Sequence
+Only fake tensors meet them: real tensors, and the decompositions that inductor compiles, are not touched.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Collection, Iterator, MutableMapping
 from typing import Any
 
 import torch
 import torch._decomp
-import torch._refs
 import torch._subclasses.fake_impls
-from torch import Tensor
-from torch._dispatch.python import no_python_dispatcher
-from torch._prims_common import canonicalize_dim
-from torch._subclasses.fake_tensor import in_kernel_invocation_manager
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import Graph
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.traceback import get_current_meta
 
+from fxfix import report
+from fxfix.passes.ladder import event_for
+from fxfix.patterns import catalogue
+from fxfix.patterns.fault import Cure, Fault, Trigger
+from fxfix.patterns.faults import tracing
 from fxfix.private import private
+from fxfix.report import Event
+
+_Key = torch._C.DispatchKey
+_lock = threading.RLock()
+_installed: dict[str, contextlib.ExitStack] = {}  # by the cure's name; closing the stack takes it out again
+_events: contextvars.ContextVar[list[Event] | None] = contextvars.ContextVar("events", default=None)
 
 
-def _unfold_backward(grad_in: Tensor, input_sizes: Sequence[int], dim: int, size: int, step: int) -> Tensor:
-    """PyTorch finds this shape by running a decomposition that, for a batched `istft`, loops `n_fft` times."""
-    torch._check_value(step > 0, lambda: f"step is {step} but must be > 0")
-    canonicalize_dim(len(input_sizes), dim)
-    return grad_in.new_empty(input_sizes)
+@functools.cache
+def _cures() -> list[tuple[Fault, Cure]]:
+    return [(fault, cure) for fault in catalogue() if fault.trigger is Trigger.TRACING for cure in fault.cures]
 
 
-def _on_fake_tensors(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Tensor:
-    with mode:
-        return _unfold_backward(*args, **kwargs)
+def install(disabled: Collection[str] = ()) -> None:
+    """Idempotent, and worth repeating: torch_npu's operators may have been loaded since."""
+    with _lock:
+        for fault, cure in _cures():
+            if cure.name not in _installed and fault.name not in disabled and cure.name not in disabled:
+                if op := _loaded(cure.ops[0]):
+                    undo = _installed[cure.name] = contextlib.ExitStack()
+                    _INSTALLERS.get(fault, _for_npu_tensors)(undo, op, fault, cure)
 
 
-def _istft(*args: Any, **kwargs: Any) -> Any:
-    """PyTorch's tracing kernel raises on an odd `n_fft`, which eager mode takes. Other calls go to it unchanged."""
-    reference: Any = torch._refs.istft
-    call = inspect.signature(reference).bind(*args, **kwargs)
-    call.apply_defaults()
-    half, n_fft, window, onesided = (call.arguments[name] for name in ("input", "n_fft", "window", "onesided"))
-    is_real = not call.arguments["return_complex"] and (window is None or not window.is_complex())
-    if n_fft % 2 == 0 or not is_real or not half.is_complex() or half.dim() < 2:
-        return reference(*args, **kwargs)
-    is_whole = half.shape[-2] == n_fft and not onesided
-    if not is_whole and (half.shape[-2] != n_fft // 2 + 1 or onesided is False):
-        return reference(*args, **kwargs)  # which names the mistake
-    half = half.narrow(-2, 0, n_fft // 2 + 1)
-    whole = torch.cat([half, half.narrow(-2, 1, n_fft // 2).flip(-2).conj_physical()], -2)
-    return reference(**call.arguments | {"input": whole, "onesided": False, "return_complex": True}).real.clone()
+def _loaded(name: str) -> Any:
+    namespace, packet, overload = name.split(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
 
 
-def _view_as_complex(mode: Any, op: Any, x: Tensor) -> Any:
-    """Go around torchair 2.6's kernel, which keeps the last axis. Where there is no such kernel, this does nothing."""
-    kernel = op.py_kernels.get(torch._C.DispatchKey.Meta)
-    if "torchair" not in getattr(kernel, "__module__", ""):
-        return NotImplemented
-    with in_kernel_invocation_manager(mode), no_python_dispatcher():
-        view = op(x)
-    return mode.fake_tensor_converter.from_meta_and_device(mode, view, x.device)
+@contextlib.contextmanager
+def chosen(disabled: Collection[str]) -> Iterator[list[Event]]:
+    """For one backend's own trace: without the kernels that it disables. Yields an event for each error averted."""
+    unwanted = [cure.name for fault, cure in _cures() if fault.name in disabled or cure.name in disabled]
+    install(disabled)
+    with _lock:
+        removed = [_installed.pop(name) for name in unwanted if name in _installed]
+    for undo in removed:
+        undo.close()
+        FakeTensorMode.cache_clear()
+    events: list[Event] = []
+    token = _events.set(events)
+    try:
+        yield events
+    finally:
+        _events.reset(token)
+        if removed:
+            install()  # another backend relies on them
 
 
-def _stft_backward(grad_output: Tensor, x: Tensor, *settings: Any) -> Tensor:
-    return x.new_empty(x.shape)
+def _telling(op: Any, fault: Fault, cure: Cure, otherwise: Callable[..., Any]) -> Callable[..., Any]:
+    """The cure, with an event. A call for which it returns `NotImplemented` goes on as it would have."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if (result := cure.function(*args, **kwargs)) is NotImplemented:
+            return otherwise(*args, **kwargs)
+        # A graph is run more than once, and only the run that records it knows its nodes' source lines.
+        if (events := _events.get()) is not None and get_proxy_mode():
+            node = Graph().call_function(op, args, kwargs)
+            node.meta.update(get_current_meta())
+            event = event_for(node, report.CURED, fault.reason, f"{cure.name}. {cure.summary}", fault.name)
+            events.append(dataclasses.replace(event, cure=cure.name))
+        return result
+
+    return kernel
 
 
-def _fft_r2c_backward(grad: Tensor, dim: list[int], normalization: int, onesided: bool, length: int) -> Tensor:
-    shape = list(grad.shape)
-    shape[dim[-1]] = length
-    return grad.new_empty(shape, dtype=grad.dtype.to_complex()).real
+def _set(undo: contextlib.ExitStack, table: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+    if key in table:
+        undo.callback(table.__setitem__, key, table[key])
+    else:
+        undo.callback(table.pop, key)
+    table[key] = value
 
 
-def _fft_c2r_backward(grad: Tensor, dim: list[int], normalization: int) -> Any:
-    return torch.ops.aten._fft_r2c(grad, dim, normalization, True)
+def _set_tracing_kernel(undo: contextlib.ExitStack, op: Any, key: Any, kernel: Callable[..., Any]) -> None:
+    """Python's dispatcher, which only tracing turns on, looks here first."""
+    undo.callback(private(op, "_dispatch_cache").clear)
+    _set(undo, op.py_kernels, key, kernel)
+    op._dispatch_cache.clear()
 
 
-# torch_npu differentiates `stft` and the real FFTs with these. Without fake kernels, no backward graph can be traced.
-_NPU_DERIVATIVES = {
-    "stft_backward": _stft_backward,
-    "fft_r2c_backward": _fft_r2c_backward,
-    "fft_c2r_backward": _fft_c2r_backward,
-}
-_npu_library = torch.library.Library("npu", "IMPL")
+def _for_npu_tensors(undo: contextlib.ExitStack, op: Any, fault: Fault, cure: Cure) -> None:
+    """In place of torch_npu's kernel. Inference mode reaches only the second key, and `no_grad` only the first."""
+    for key in (_Key.AutogradPrivateUse1, _Key.PrivateUse1):
+        otherwise = op.py_kernels.get(key) or functools.partial(private(op, "_op_dk"), key)
+        _set_tracing_kernel(undo, op, key, _telling(op, fault, cure, otherwise))
 
 
-def _lacks_fake_kernel(name: str) -> bool:
-    if not torch._C._jit_get_schemas_for_operator(name):
-        return False
-    keys = ("Meta", "CompositeImplicitAutograd", "CompositeExplicitAutograd")
-    return not any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
+def _for_composite(undo: contextlib.ExitStack, op: Any, fault: Fault, cure: Cure) -> None:
+    if reference := op.py_kernels.get(_Key.CompositeImplicitAutograd):
+        _set_tracing_kernel(undo, op, _Key.CompositeImplicitAutograd, _telling(op, fault, cure, reference))
 
 
-def install() -> None:
-    """Idempotent. Real tensors, and the decomposition that inductor compiles, are not touched."""
-    op = torch.ops.aten.unfold_backward.default
+def _for_decomposition(undo: contextlib.ExitStack, op: Any, fault: Fault, cure: Cure) -> None:
+    def kernel(mode: FakeTensorMode, op: Any, *args: Any, **kwargs: Any) -> Any:
+        with mode:
+            return cure.function(*args, **kwargs)
+
     # The first entry stops fake tensors from running the decomposition. The second is what they run instead.
-    private(torch._decomp, "meta_table")[op] = _unfold_backward
-    fake_only = private(torch._subclasses.fake_impls, "op_implementations_dict")
-    fake_only[op] = _on_fake_tensors
-    fake_only.setdefault(torch.ops.aten.view_as_complex.default, _view_as_complex)
-    for name, kernel in _NPU_DERIVATIVES.items():
-        if _lacks_fake_kernel(f"npu::{name}"):
-            _npu_library.impl(name, kernel, "Meta")
-    istft, key = torch.ops.aten.istft.default, torch._C.DispatchKey.CompositeImplicitAutograd
-    if istft.py_kernels.get(key) is torch._refs.istft:
-        del istft.py_kernels[key]
-        istft.py_impl(key)(_istft)
+    _set(undo, private(torch._decomp, "meta_table"), op, cure.function)
+    _set(undo, _fake_only(), op, kernel)
+
+
+def _before_meta_kernel(undo: contextlib.ExitStack, op: Any, fault: Fault, cure: Cure) -> None:
+    if op not in _fake_only():
+        _set(undo, _fake_only(), op, lambda mode, op, *args, **kwargs: cure.function(*args, **kwargs))
+
+
+def _where_missing(undo: contextlib.ExitStack, op: Any, fault: Fault, cure: Cure) -> None:
+    keys = (_Key.Meta, _Key.CompositeImplicitAutograd, _Key.CompositeExplicitAutograd)
+    if not any(map(op.has_kernel_for_dispatch_key, keys)):
+        library = torch.library.Library(op.namespace, "IMPL")
+        library.impl(op, cure.function, "Meta")
+        undo.callback(private(library, "_destroy"))
+
+
+def _fake_only() -> Any:
+    return private(torch._subclasses.fake_impls, "op_implementations_dict")
+
+
+# Where each fault's kernels go, if not `_for_npu_tensors`.
+_INSTALLERS = {
+    tracing.TRACED_ODD_ISTFT: _for_composite,
+    tracing.TRACED_UNFOLD_BACKWARD: _for_decomposition,
+    tracing.TRACED_VIEW_AS_COMPLEX: _before_meta_kernel,
+    tracing.MISSING_FAKE_KERNEL: _where_missing,
+}

@@ -17,7 +17,7 @@ from fxfix.patterns.fault import ACLNN, GE
 class GivenCompiler(Compiler):
     """Its route is unknown, so the faults of both apply, and it is taken to accept every operator."""
 
-    builds_graphs = fails_late = True
+    builds_graphs = True
 
     def __init__(self, function: Callable[..., Any], settings: Mapping[str, Any]) -> None:
         super().__init__(frozenset({GE, ACLNN}))

@@ -1,6 +1,7 @@
 """Read a fake tensor's memory layout without adding guards."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -37,3 +38,11 @@ def inverse(order: Sequence[int]) -> list[int]:
 def same_strides(left: Tensor, right: Tensor) -> bool:
     triples = zip(left.shape, left.stride(), right.stride(), strict=True)
     return all(hint(size) <= 1 or hint(a) == hint(b) for size, a, b in triples)
+
+
+def is_alike(left: Any, right: Any) -> bool:
+    """Are these two tensors of one dtype, device, shape and layout?"""
+    if not isinstance(left, Tensor) or not isinstance(right, Tensor):
+        return False
+    facts = [(tensor.dtype, tensor.device, list(map(hint, tensor.shape))) for tensor in (left, right)]
+    return facts[0] == facts[1] and same_strides(left, right)

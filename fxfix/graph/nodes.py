@@ -87,6 +87,21 @@ def values_of(node: Node) -> tuple[Any, Any]:
     return map_arg(node.args, value_of), map_arg(node.kwargs, value_of)
 
 
+def argument_node(node: Node, position: int) -> Node | None:
+    """The node at this position among the arguments, or the first of a list there."""
+    argument = node.args[position] if position < len(node.args) else None
+    first = argument[0] if isinstance(argument, list | tuple) and argument else argument
+    return first if isinstance(first, Node) else None
+
+
+def forget_decisions(gm: GraphModule) -> None:
+    """Where each node runs was decided for one target and one compiler."""
+    for graph in graphs_in(gm):
+        for node in graph.graph.nodes:
+            for key in meta.OF_ONE_REWRITE:
+                node.meta.pop(key, None)
+
+
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     leaves = [value] if isinstance(value, torch.Tensor) else tree_leaves(value)
     return (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))

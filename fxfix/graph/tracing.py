@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
@@ -114,6 +114,15 @@ def _same_shape(left: Tensor, right: Tensor) -> bool:
         return left.dim() == right.dim() and all(bool(a == b) for a, b in zip(left.shape, right.shape, strict=True))
 
 
+def add_call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
+    """A new node, with its fake value."""
+    node = graph.call_function(op, args, kwargs)
+    values = map_arg(args, value_of)
+    with faking(fake_mode_of(values)):
+        node.meta[meta.VALUE] = op(*values, **kwargs)
+    return node
+
+
 def results_of(replacement: GraphModule) -> Any:
     return next(iter(reversed(replacement.graph.nodes))).args[0]
 
@@ -130,7 +139,7 @@ def splice(gm: GraphModule, node: Node, replacement: GraphModule) -> None:
             copy = copies[original] = graph.node_copy(original, copies.__getitem__)
             copy.meta.update(inherited)
             if original.op == "get_attr":
-                copy.target = _adopt(gm, getattr(replacement, original.target))
+                copy.target = adopt_constant(gm, getattr(replacement, original.target))
     result = map_arg(results_of(replacement), copies.__getitem__)
     if isinstance(result, list | tuple):
         for user in [user for user in node.users if user.target is operator.getitem]:
@@ -145,7 +154,7 @@ def _replace(node: Node, result: Any) -> None:
     node.graph.erase_node(node)
 
 
-def _adopt(gm: GraphModule, constant: Tensor) -> str:
+def adopt_constant(gm: GraphModule, constant: Tensor) -> str:
     """Make a constant an attribute of the graph, once however often it is used."""
     names = gm.meta.setdefault(meta.CONSTANTS, {})
     name: str = names.setdefault(id(constant), f"_fxfix_constant{len(names)}")

@@ -15,7 +15,7 @@ def _constants(gm: GraphModule) -> list[Node]:
     return [node for node in attributes if isinstance(nodes.attribute_of(node), torch.Tensor)]
 
 
-def prepare_constants_for_ge(gm: GraphModule) -> bool:
+def make_constants_dense(gm: GraphModule) -> bool:
     """GE's Const copies raw storage and ignores strides, and only `lift_fresh_copy` makes one. True if edited."""
     edited = False
     for node in _constants(gm):

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from fxfix import report
+from fxfix.errors import CureError
 from fxfix.graph import meta, nodes
 from fxfix.graph.nodes import Place
 from fxfix.graph.source import location_of
@@ -19,7 +20,7 @@ from fxfix.passes.protocol import Compiler
 from fxfix.passes.replacing import traced
 from fxfix.patterns import operators
 from fxfix.patterns.arguments import as_call, by_name, describe_arguments, signature
-from fxfix.patterns.fault import ACLNN, Call, Cure, Decline, Fault, names_matching, operator_name
+from fxfix.patterns.fault import ACLNN, Call, Cure, Decline, Fault, Trigger, names_matching, operator_name
 from fxfix.patterns.matching import MAX_STEPS, Crash, Matcher, Replacement
 from fxfix.patterns.selection import Selection
 from fxfix.report import Event
@@ -78,6 +79,20 @@ class Ladder:
                 events += self._apply(node, self._decide(node, _Lineage(), ask))
         return events
 
+    def cure_by_neighbours(self) -> list[Event]:
+        """The faults that depend on what surrounds a node. Cures and cuts change that, so this comes last."""
+        events = []
+        for node in nodes.calls(self.gm.graph):
+            if any(f.trigger is Trigger.NEIGHBOURS for f in self._matcher.live(node.target, self._compiler.routes)):
+                call = self._call(node, _Lineage())
+                if faults := self._matcher.faults(call, by_neighbours=True):
+                    trouble = _Trouble(faults[0].reason, faults[0].name, tuple(faults))
+                    outcome = self._replace_once(node, call, _Lineage(), trouble)
+                    if outcome.place is not Place.GRAPH:
+                        raise CureError(f"No cure of {trouble.blamed!r} fits {call.op}, where {trouble.reason}.")
+                    events += self._apply(node, outcome)
+        return events
+
     def move_outside(self, node: Node, reason: str) -> list[Event]:
         """Take a node out of the graph, for a reason found elsewhere."""
         return self._apply(node, self._leave(node, self._call(node, _Lineage()), _Lineage(), _Trouble(reason)))
@@ -115,28 +130,35 @@ class Ladder:
             changed = as_call(op, by_name(op, args, kwargs) | changes) if changes else (args, kwargs)
             return compiler.lowered(op, *changed)
 
+        def source(position: int) -> Call | None:
+            maker = nodes.argument_node(node, position)
+            return self._call(maker, lineage) if maker and maker.op == "call_function" else None
+
         routes = _EAGER if lineage.outside else compiler.routes_of(op, args, kwargs)
         result, used = nodes.value_of(node), used_outputs(node)
-        return Call(op, args, kwargs, result, used, self._target, routes, compiler.routes, lineage.faults, lowered)
+        known = (op, args, kwargs, result, used, self._target, routes, compiler.routes, lineage.faults)
+        return Call(*known, lowered, source, compiler.lowered_program)
 
     def _decide(self, node: Node, lineage: _Lineage, ask: bool) -> _Outcome | None:
         """None means that the node is fine where it is."""
         op = nodes.real_operator(node)
         # For a custom operator that it does not know, a compiler may start a build. So those are always asked about.
         ask = self._may_be_refused(lineage) and (ask or operators.is_custom(op))
-        if self._is_left_alone(node):
-            return self._beside_the_graph(node, ask)
+        if self._is_left_alone(node) or nodes.place_of(node) is Place.HOST:
+            return self._beside_the_graph(node, lineage, ask)
         call = self._call(node, lineage)
         if not lineage.outside and not self._fallback.isdisjoint(names_matching(op)):
             return self._leave(node, call, lineage, _Trouble(REQUESTED))
         trouble = self._trouble(call, lineage, ask)
-        return trouble and self._replace_once(node, call, lineage, trouble)
+        return self._replace_once(node, call, lineage, trouble) if trouble else None
 
     def _may_be_refused(self, lineage: _Lineage) -> bool:
         return self._compiler.refuses_operators and not lineage.outside
 
-    def _beside_the_graph(self, node: Node, ask: bool) -> _Outcome | None:
-        """For a node with no tensor on the chip. It costs nothing outside, so it goes there if it is refused."""
+    def _beside_the_graph(self, node: Node, lineage: _Lineage, ask: bool) -> _Outcome | None:
+        """For a node that the host runs, or that has no tensor on the chip and so goes there if it is refused."""
+        if nodes.place_of(node) is Place.HOST:
+            return _Outcome(Place.HOST)
         if ask and (nodes.is_assertion(node) or self._compiler.refusal(node.target, *nodes.values_of(node))):
             return _Outcome(Place.HOST)
         return None

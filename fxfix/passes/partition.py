@@ -18,7 +18,7 @@ from torch.fx.node import map_arg
 
 from fxfix.graph import layout, meta, nodes
 from fxfix.graph.symbols import hoist_sizes, symbols_in
-from fxfix.graph.tracing import fake_mode_of, faking, fresh
+from fxfix.graph.tracing import add_call, fake_mode_of, faking, fresh
 from fxfix.passes.constants import move_constants_once
 from fxfix.passes.offload import offload
 from fxfix.passes.protocol import Runner
@@ -37,9 +37,15 @@ class Piece:
 
 
 def partition(
-    gm: GraphModule, example_inputs: Sequence[Any], compile_piece: Callable[[GraphModule, Sequence[Any]], Runner]
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    compile_piece: Callable[[GraphModule, Sequence[Any]], Runner],
+    marks: Sequence[str] = (),
 ) -> GraphModule:
-    """A graph that calls the compiled pieces, and runs the rest itself. `gm` is left as it is."""
+    """A graph that calls the compiled pieces, and runs the rest itself. `gm` is left as it is.
+
+    `marks` names the attributes by which the compiler knows an example input's address to be fixed.
+    """
     gm = nodes.copy_graph(gm)
     for node in nodes.calls(gm.graph):
         if node.target is aten.copy_.default:  # its result is its first argument, and the schedule orders the readers
@@ -57,7 +63,7 @@ def partition(
         if stage % 2 == 0:
             runner.run_eagerly([node for node in group if not nodes.is_marker(node)])
             continue
-        piece = _cut(gm, _with_free_sources(group, position), stages, holders, examples)
+        piece = _cut(gm, _with_free_sources(group, position), stages, holders, examples, marks)
         runner.call(piece, compile_piece(piece.gm, piece.example_inputs))
     return runner.finish()
 
@@ -86,10 +92,11 @@ def _cut(
     stages: Mapping[Node, int],
     holders: Mapping[sympy.Symbol, Node],
     examples: Mapping[Node, Any],
+    marks: Sequence[str],
 ) -> Piece:
     inside = set(body)
     read = list(dict.fromkeys(source for node in body for source in node.all_input_nodes if source not in inside))
-    # torchair needs the base symbols behind every size that it meets.
+    # A compiler may need the base symbols behind every size that it meets.
     symbols = sorted(symbols_in([nodes.value_of(node) for node in read]) & holders.keys(), key=str)
     inputs = list(dict.fromkeys([*(holders[symbol] for symbol in symbols), *read]))
     outputs = [node for node in body if node in stages and _is_read_elsewhere(node, stages)]
@@ -100,7 +107,7 @@ def _cut(
         value = nodes.value_of(node)
         # The marks for parameters, static addresses and gears live on the example tensors.
         keeps_example = node in examples and (not isinstance(value, Tensor) or layout.is_contiguous(value))
-        example_inputs.append(examples[node] if keeps_example else _dense_example(value, examples.get(node)))
+        example_inputs.append(examples[node] if keeps_example else _dense_example(value, examples.get(node), marks))
         copies[node].meta = {**node.meta, meta.VALUE: value if keeps_example else example_inputs[-1]}
     for node in inputs:
         copies[node] = _permuted(copies[node], layout.inverse(_order(node)))
@@ -119,35 +126,27 @@ def _order(node: Node) -> list[int]:
     return layout.storage_order(value) if isinstance(value, Tensor) and value.layout is torch.strided else []
 
 
-def _dense_example(value: Any, marked: Any) -> Any:
+def _dense_example(value: Any, marked: Any, marks: Sequence[str]) -> Any:
     if not isinstance(value, Tensor):
         return value
     with faking(fake_mode_of(value)):
         example = fresh(value).new_empty([value.shape[axis] for axis in layout.storage_order(value)])
     if layout.is_dense_in(value, layout.storage_order(value)):  # no copy is made, so its address is as stable as before
-        for mark in ("_torchair_is_parameter", "_dynamo_static_input_type"):
+        for mark in marks:
             if hasattr(marked, mark):
                 setattr(example, mark, getattr(marked, mark))
     return example
 
 
-def _add(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
-    node = graph.call_function(op, args, kwargs)
-    values = map_arg(args, nodes.value_of)
-    with faking(fake_mode_of(values)):
-        node.meta[meta.VALUE] = op(*values, **kwargs)
-    return node
-
-
 def _permuted(node: Node, order: list[int]) -> Node:
-    return node if order == sorted(order) else _add(node.graph, aten.permute.default, node, order)
+    return node if order == sorted(order) else add_call(node.graph, aten.permute.default, node, order)
 
 
 def _dense_view(graph: Graph, node: Node, copies: Mapping[Node, Node]) -> Node:
     """A view that holds whatever strides its input now has."""
     source, shape = map_arg(node.args, copies.__getitem__)
-    view = _add(
-        graph, node.target, _add(graph, aten.clone.default, source, memory_format=torch.contiguous_format), shape
+    view = add_call(
+        graph, node.target, add_call(graph, aten.clone.default, source, memory_format=torch.contiguous_format), shape
     )
     view.meta = {**node.meta, **view.meta}
     return view

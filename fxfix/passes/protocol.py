@@ -18,7 +18,12 @@ class Compiler:
 
     builds_graphs = False  # if false, nothing is gained by cutting a graph
     refuses_operators = False
-    fails_late = False  # does it finish compiling in a graph's first call?
+    searches_blindly = (
+        False  # is an error of a graph's first call worth a search through every node, without verify=True?
+    )
+    holds_values_only = False  # are its tensors dense and on one device, with no views, flags or branches?
+    input_marks: tuple[str, ...] = ("_dynamo_static_input_type",)  # on an example input whose address is fixed
+    overwritten_inputs: Sequence[int] = ()  # those whose memory it may reuse, beyond what the graph writes to
 
     def __init__(self, routes: frozenset[str]) -> None:
         self.routes = routes
@@ -33,6 +38,12 @@ class Compiler:
 
     def lowered(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[GeOp] | None:
         """The GE operators that this call becomes, or None if that cannot be seen."""
+        return None
+
+    def lowered_program(
+        self, function: Callable[..., Any], shape: Sequence[int], strides: Sequence[int]
+    ) -> Sequence[GeOp] | None:
+        """As `lowered`, for a function of one float32 tensor."""
         return None
 
     def compile(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Runner:

@@ -1,4 +1,4 @@
-"""Fold what neighbouring cures leave between them: a reshape to many axes and back, or a cast to float64 and back."""
+"""Fold what neighbouring cures leave between them: a way to many axes, to float64 or to complex numbers, and back."""
 
 from collections.abc import Hashable
 
@@ -11,6 +11,10 @@ from fxfix.patterns.arguments import signature
 from fxfix.patterns.operators import MAX_AXES, NARROWER, RESHAPES
 
 aten = torch.ops.aten
+_OTHER_WAY = {
+    aten.view_as_real.default: aten.view_as_complex.default,
+    aten.view_as_complex.default: aten.view_as_real.default,
+}
 
 
 def fold_round_trips(graph: Graph) -> None:
@@ -23,6 +27,9 @@ def fold_round_trips(graph: Graph) -> None:
             if earlier is not node and node.target is aten.sym_size.int and _has_many_axes(node.all_input_nodes[0]):
                 node.replace_all_uses_with(earlier)
                 bypassed.update([node, *node.all_input_nodes])
+        if (original := _before_complex_round_trip(node)) is not None:
+            node.replace_all_uses_with(original)
+            bypassed.update([node, *node.all_input_nodes])
         while _undoes_its_source(node):
             source = node.all_input_nodes[0]
             node.update_arg(0, source.args[0])
@@ -30,6 +37,16 @@ def fold_round_trips(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if node in bypassed and node.op == "call_function" and not node.users and not nodes.written_nodes(node):
             graph.erase_node(node)
+
+
+def _before_complex_round_trip(node: Node) -> Node | None:
+    """Going between pairs and complex numbers is a view to PyTorch, but takes GE three kernels each way."""
+    if node.target not in _OTHER_WAY or (middle := node.all_input_nodes[0]).target is not _OTHER_WAY[node.target]:
+        return None
+    original = middle.all_input_nodes[0]
+    is_inside = {nodes.place_of(node), nodes.place_of(middle)} == {Place.GRAPH}
+    is_output = any(user.op == "output" for user in node.users)
+    return original if is_inside and not is_output and layout.is_alike(*map(nodes.value_of, (original, node))) else None
 
 
 def _has_many_axes(node: Node) -> bool:

@@ -22,7 +22,7 @@ def decompositions_of(call: Call) -> Iterator[Decomposition]:
         return
     # An operator that has an NPU kernel reaches a graph whole, though PyTorch defines it by others.
     if is_composite(op):
-        yield functools.partial(_called, op.decompose)
+        yield functools.partial(_called, functools.partial(_composed, op))
     if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable or op not in decomposition_table:
         if not is_composite(op):
             yield functools.partial(_decline, "PyTorch has none")
@@ -31,6 +31,11 @@ def decompositions_of(call: Call) -> Iterator[Decomposition]:
         yield functools.partial(_decline, "random operators are never decomposed")
     else:
         yield functools.partial(_called, decomposition_table[op])
+
+
+def _composed(op: Any, *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunction():  # a tracer's function mode would call the operator itself again
+        return op.decompose(*args, **kwargs)
 
 
 def _called(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -53,6 +53,8 @@ class Trigger(enum.Enum):
     CONDITION = "its condition holds"
     REFUSAL = "the compiler refuses the call, and its condition holds"
     EITHER = "its condition holds, or the compiler refuses the call on any target"
+    NEIGHBOURS = "its condition, which follows `call.source`, holds in the graph that the compiler is about to get"
+    TRACING = "it strikes in dynamo, so its cure is a kernel for fake tensors, installed with the backend"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +127,7 @@ class Example:
     inputs: Callable[[], Sequence[Any]]
     target: str = "A2:8.3.RC2"
     tolerance: float | None = None  # where a long sum, taken in another order, rounds beyond the dtype's default
+    fallback: tuple[str, ...] = ()  # operators to keep out of the graph, for a fault that shows only at a cut
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,10 @@ class GeOp:
     attrs: Mapping[str, Any]
     input_names: tuple[str, ...] = ()
     dtypes: tuple[Any, ...] = ()  # of the outputs, where torchair declared them
+
+
+def _unknown(*question: Any) -> None:
+    return None
 
 
 @dataclass(frozen=True)
@@ -153,6 +160,9 @@ class Call:
     graph_routes: frozenset[str]  # how the rest of its graph does
     made_by: frozenset[str]  # the faults whose cures produced this call
     lowered: Callable[..., Sequence[GeOp] | None]  # GE's operators for this call, with any arguments changed by name
+    source: Callable[[int], "Call | None"] = _unknown  # the call that made the argument at this position
+    # GE's operators for a function of one float32 tensor, given with its shape and strides
+    lowered_program: Callable[[Callable[..., Any], Sequence[int], Sequence[int]], Sequence[GeOp] | None] = _unknown
 
     def tensors(self) -> Iterator[torch.Tensor]:
         """Every tensor that goes in or comes out."""

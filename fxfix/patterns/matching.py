@@ -66,9 +66,10 @@ class Matcher:
             self._live[key] = [fault for fault in concerned if self.selection.is_live(fault, self.target, routes)]
         return self._live[key]
 
-    def faults(self, call: Call) -> list[Fault]:
-        """The faults that this call meets."""
-        return [fault for fault in self.live(call.op, call.routes) if self.holds(fault, call)]
+    def faults(self, call: Call, by_neighbours: bool = False) -> list[Fault]:
+        """The faults that this call meets by itself, or else those that it meets by its place in a finished graph."""
+        live = (f for f in self.live(call.op, call.routes) if (f.trigger is Trigger.NEIGHBOURS) == by_neighbours)
+        return [fault for fault in live if self.holds(fault, call)]
 
     def unwanted_faults(self, call: Call) -> list[Fault]:
         """Those that it meets, but that are cured only on request."""

@@ -1,12 +1,13 @@
 """What kind of operator this is, and the few facts about the chip and its tools that the engine itself needs."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from fxfix.patterns.fault import operator_name
+from fxfix.patterns.fault import names_matching, operator_name
 
 MAX_AXES = 8  # of a tensor that a kernel reads or writes
 NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}  # what a cast to each gives on the chip
@@ -24,6 +25,24 @@ SCOPE_STEPS = {
     "npu.super_kernel_scope_end.default": -1,
 }
 AWAITED_MARKER = "air.record.default"  # its scope lasts until the last node that waits for it
+_COPIES = {
+    **{f"aten.{name}": 0 for name in ("clone", "alias", "slice", "repeat", "constant_pad_nd", "cat")},
+    "aten.copy": 1,
+    "aten.slice_scatter": 1,
+    "prims.convert_element_type": 0,
+    "prims.device_put": 0,
+}
+_ROUNDINGS = ("aten.ceil", "aten.floor", "aten.round", "aten.trunc")
+_READS_INTEGERS_AS_MORE = re.compile(r"index|gather|scatter|embedding|take|put|loss|div|mod|remainder|unpool|repeat")
+
+
+def aten_operators() -> Iterator[Any]:
+    """Every overload that PyTorch's dispatcher has."""
+    for name in torch._C._dispatch_get_all_op_names():
+        namespace, _, own = name.partition("::")
+        if namespace == "aten":
+            packet, _, overload = own.partition(".")
+            yield getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
 def is_composite(op: Any) -> bool:
@@ -56,3 +75,22 @@ def is_random(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 def can_run_on_cpu(op: Any) -> bool:
     """A collective belongs to its device, and dropout's mask has a layout that only the NPU's kernels read."""
     return not is_collective(op) and "dropout" not in operator_name(op)
+
+
+def copied_argument(op: Any, args: Sequence[Any]) -> int | None:
+    """The position of the argument that this call may only copy. Compilers drop it if the result is like that one."""
+    name = names_matching(op)[1]
+    if name == "aten.pow":
+        return 0 if isinstance(args[1], int | float) and args[1] == 1 else None
+    if name in _ROUNDINGS:
+        return None if args[0].is_floating_point() else 0
+    return _COPIES.get(name)
+
+
+def can_fail_on_values(op: Any, args: Sequence[Any]) -> bool:
+    """Could some values of the right shape make it fail, as an index out of range or a zero divisor does?"""
+    name = names_matching(op)[1]
+    if not name.startswith(("aten.", "prims.")) or "linalg" in name:
+        return True
+    has_integers = any(isinstance(t, torch.Tensor) and not t.is_floating_point() for t in tree_leaves(args))
+    return has_integers and bool(_READS_INTEGERS_AS_MORE.search(name))

@@ -51,8 +51,8 @@ class Selection:
 
     def is_live(self, fault: Fault, target: Target, routes: Collection[str]) -> bool:
         """Does the fault apply here wherever its condition holds, without the compiler being asked?"""
-        if self.is_forced(fault):
-            return True
+        if fault.trigger is Trigger.TRACING or self.is_forced(fault):
+            return fault.trigger is not Trigger.TRACING
         return fault.trigger is not Trigger.REFUSAL and self.is_wanted(fault) and fault.in_scope(target, routes)
 
     def is_wanted(self, fault: Fault) -> bool:

@@ -1,9 +1,9 @@
 """From one failure to a graph that works, or to the error that the user should see."""
 
-import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from fxfix import failures
 from fxfix.graph import nodes
@@ -12,6 +12,7 @@ from fxfix.passes.rewriter import Rewriter
 from fxfix.runtime.search import Group, OutOfTrials, Search
 from fxfix.runtime.traced_graph import TracedGraph
 
+Result = TypeVar("Result")
 ADVICE = "Set verify=True to search for the node behind this error. Each trial of that search compiles the whole graph."
 
 
@@ -35,41 +36,64 @@ class Investigation:
         name: str,
         rehearse: Callable[[Runner], Any] = lambda runner: None,
         perform: Callable[[Runner], Any] = lambda runner: None,
+        searches_blindly: bool = False,
     ) -> None:
         self._traced, self._rehearse = traced, rehearse
         self._perform = rehearse if traced.options.strict else perform  # a strict call ends in an error
         self._search = Search(traced, outside, rehearse, name)
         self._eager: Runner | None = None
+        self._searches_blindly = searches_blindly
 
     def resolve(self, original: Exception, rewriter: Rewriter, earlier: Exception | None = None) -> Recovered:
         """`earlier` is a compile-time failure that was worked around, in a graph that has not run since."""
         if earlier:
             self._working_eager(earlier)
-        search, error, doubtful = self._search, original, list[Group]()
-        with contextlib.suppress(OutOfTrials):
-            while guilty := self._find(original, error, rewriter):
-                search.keep_outside(guilty, error)
-                is_doubtful, search.met_other_failure = search.met_other_failure, False
-                try:
-                    if doubtful:
-                        self._try_back_inside(doubtful)
-                    rewriter = search.rewritten()
-                    runner = search.compile(rewriter)
-                    return Recovered(search, rewriter, runner, self._perform(runner))
-                except Exception as again:
-                    if isinstance(again, OutOfTrials) or self._is_final(again):
-                        raise
-                    # Another failure may have hidden ours in some trials, and so led the search astray.
-                    if is_doubtful:
-                        doubtful.append(guilty)
-                    error = again
+        try:
+            recovered = self._searched(original, rewriter)
+        except OutOfTrials:
+            recovered = None
+        if recovered:
+            return recovered
         runner = self._working_eager(original)
-        return Recovered(search, None, runner, self._perform(runner))
+        return Recovered(self._search, None, runner, self._perform(runner))
+
+    def _searched(self, original: Exception, rewriter: Rewriter) -> Recovered | None:
+        """Move guilty nodes out, one group for each failure, until the graph works or nobody is left to blame."""
+        search, error, doubtful = self._search, original, list[Group]()
+        while guilty := self._find(original, error, rewriter):
+            search.keep_outside(guilty, error)
+            # Another failure may have hidden ours in some trials, and so led the search astray.
+            is_doubtful, search.met_other_failure = search.met_other_failure, False
+            failure = self._try_back_inside(doubtful) if doubtful else None
+            rewriter = search.rewritten()
+            outcome = failure or self._outcome_of(functools.partial(self._performed, rewriter))
+            if isinstance(outcome, Recovered):
+                return outcome
+            doubtful += [guilty] * is_doubtful
+            error = outcome
+        return None
+
+    def _performed(self, rewriter: Rewriter) -> Recovered:
+        runner = self._search.compile(rewriter)
+        return Recovered(self._search, rewriter, runner, self._perform(runner))
+
+    def _outcome_of(self, step: Callable[[], Result]) -> Result | Exception:
+        """A failure that the search can go on from is returned. Any other is raised."""
+        try:
+            return step()
+        except Exception as error:
+            if isinstance(error, OutOfTrials) or self._is_final(error):
+                raise
+            return error
+
+    def _rehearsal_failure(self) -> Exception | None:
+        outcome = self._outcome_of(lambda: self._rehearse(self._search.compile(self._search.rewritten())))
+        return outcome if isinstance(outcome, Exception) else None
 
     def _find(self, original: Exception, error: Exception, rewriter: Rewriter) -> Group:
         if guilty := self._search.follow_lead(error, rewriter):
             return guilty
-        if self._traced.options.verify:
+        if self._traced.options.verify or self._searches_blindly or failures.is_net_output(error):
             self._working_eager(original)
             return self._search.try_everyone(error, rewriter)
         if failures.fingerprint(error) == failures.fingerprint(original):
@@ -79,19 +103,18 @@ class Investigation:
         failures.add_note(error, ADVICE)
         raise error
 
-    def _try_back_inside(self, doubtful: list[Group]) -> None:
-        self._rehearse(self._search.compile(self._search.rewritten()))  # of use only once no failure is left
+    def _try_back_inside(self, doubtful: list[Group]) -> Exception | None:
+        """Of use only once no failure is left. If one is, it is returned."""
+        if failure := self._rehearsal_failure():
+            return failure
         for group in list(doubtful):
             kept = self._search.findings
             self._search.let_back_in(group)
-            try:
-                self._rehearse(self._search.compile(self._search.rewritten()))
-            except Exception as error:
+            if self._rehearsal_failure():
                 self._search.findings = kept
-                if isinstance(error, OutOfTrials) or failures.must_pass_through(error):
-                    raise
             else:
                 doubtful.remove(group)
+        return None
 
     def _working_eager(self, original: Exception) -> Runner:
         """If eager fails too, the compiler is not to blame."""

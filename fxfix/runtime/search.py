@@ -14,6 +14,7 @@ from fxfix.graph import nodes
 from fxfix.passes.protocol import Runner
 from fxfix.passes.rewriter import Rewriter
 from fxfix.patterns.arguments import signature
+from fxfix.patterns.operators import is_custom
 from fxfix.runtime import suspects
 from fxfix.runtime.traced_graph import TracedGraph
 
@@ -43,6 +44,8 @@ class Finding:
                 "GE infers other outputs for it than its fake kernel, as happens when its vendor library cannot load. "
                 f"Run `fxfix doctor`. GE said: {first_line(self.error)}"
             )
+        if is_net_output(self.error):
+            return f"GE gives it another shape or dtype than PyTorch does: {first_line(self.error)}"
         return f"the compiler fails on it: {first_line(self.error)}"
 
 
@@ -78,18 +81,24 @@ class Search:
             return []
         if is_net_output(error):
             # GE checks only a graph's outputs, so the operator's other nodes may be as wrong and go unseen.
-            operators = map(nodes.real_operator, suspects.behind_net_output(error, self._traced, rewriter))
+            above = map(nodes.real_operator, suspects.behind_net_output(error, self._traced, rewriter))
+            operators = filter(is_custom, above)
             alike = _grouped(suspects.everyone(self._traced, rewriter), nodes.real_operator)
             groups = [alike[op] for op in dict.fromkeys(operators)]
         else:
             named = suspects.named_by(error, self._traced, rewriter)
             groups = list(_grouped(named, id if self._traced.options.verify else _kind).values())
-        if not groups or (len(groups) > 1 and self._persists(error, groups, len(groups))):
+        is_sure = len(groups) == 1 and not is_net_output(error)  # a custom operator is only the likeliest to be wrong
+        if not groups or (not is_sure and self._persists(error, groups, len(groups))):
             return []
         return self._bisect(error, groups)
 
     def try_everyone(self, error: Exception, rewriter: Rewriter) -> Group:
-        groups = [[node] for node in suspects.everyone(self._traced, rewriter)]
+        everyone = suspects.everyone(self._traced, rewriter)
+        if is_net_output(error):
+            above = set(suspects.behind_net_output(error, self._traced, rewriter))
+            everyone = [node for node in everyone if node in above] or everyone
+        groups = [[node] for node in everyone]
         return self._bisect(error, groups) if groups else []
 
     def keep_outside(self, guilty: Group, error: Exception) -> None:

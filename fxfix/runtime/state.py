@@ -26,12 +26,12 @@ def unrepeatable(gm: GraphModule) -> Node | None:
 
 
 class State:
-    """The state just before a call. Only the inputs that the graph writes to are copied."""
+    """The state just before a call. Only the inputs that the graph writes to, or its compiler reuses, are copied."""
 
-    def __init__(self, gm: GraphModule, args: Sequence[Any]) -> None:
+    def __init__(self, gm: GraphModule, args: Sequence[Any], overwritten: Sequence[int] = ()) -> None:
         self.args = args
         with torch.no_grad():
-            self._saved = {index: clone_preserve_strides(args[index]) for index in written_inputs(gm)}
+            self._saved = {index: clone_preserve_strides(args[index]) for index in (*written_inputs(gm), *overwritten)}
         drawing = [n for n in nodes.calls(gm.graph) if nodes.is_random(n) or nodes.is_custom(nodes.real_operator(n))]
         self._devices = {tensor.device for node in drawing for tensor in nodes.tensors_in(nodes.value_of(node))}
         self._random = self._random_states()

@@ -35,7 +35,11 @@ class Supervisor:
         self._shapes, self._settled = ShapesSeen(traced.gm), False
         self._original: Exception | None = None  # the compile-time failure that was worked around
         self._lock = threading.RLock()
-        self._said: set[str] = set()
+
+    @property
+    def is_settled(self) -> bool:
+        """Is there nothing more to watch? Then `runner` may be called in its place."""
+        return self._settled
 
     def recover_from(self, error: Exception) -> None:
         """The graph did not compile."""
@@ -58,10 +62,12 @@ class Supervisor:
         if blocker := unrepeatable(gm):
             return self._only_call(args, f"it holds {operator_name(nodes.real_operator(blocker))}, which must run once")
         try:
-            state = State(gm, args)
+            state = State(gm, args, self._traced.compiler.overwritten_inputs)
         except RuntimeError as error:  # a model that fills the device with its cache must still run
             reason = f"the inputs that it writes to could not be copied: {first_line(error)}"
-            self._say(Event(report.NOTED, "the whole graph", reason, "a failure of its first call is not retried."))
+            self._traced.record(
+                Event(report.NOTED, "the whole graph", reason, "a failure of its first call is not retried.")
+            )
             return self._only_call(args, reason)
         oracle = self._oracle(state) if self._verifies else None
 
@@ -93,7 +99,8 @@ class Supervisor:
 
     def _recover(self, error: Exception, rehearse: Callable[[Runner], None], perform: Callable[[Runner], Any]) -> Any:
         guards = LateGuards(self._traced.gm)
-        investigation = Investigation(self._traced, self._outside, self._name, rehearse, perform)
+        blindly = self._traced.compiler.searches_blindly
+        investigation = Investigation(self._traced, self._outside, self._name, rehearse, perform, blindly)
         recovered = investigation.resolve(error, self._rewriter, self._original)
         self._adopt(recovered, error)
         if holds := guards.test():
@@ -115,14 +122,16 @@ class Supervisor:
             if holds(args):
                 return runner(*args)
             reason = "it was compiled again while running, on assumptions about sizes that this call breaks"
-            self._say(Event(report.DEGRADED, "the whole graph", reason, "such calls run eagerly; fallback= avoids it."))
+            self._traced.record(
+                Event(report.DEGRADED, "the whole graph", reason, "such calls run eagerly; fallback= avoids it.")
+            )
             return eager(*args)
 
         return run
 
     def _only_call(self, args: Sequence[Any], reason: str) -> Any:
         if self._verifies:
-            self._say(Event(report.UNVERIFIED, "the whole graph", reason, "it is not compared with eager."))
+            self._traced.record(Event(report.UNVERIFIED, "the whole graph", reason, "it is not compared with eager."))
         try:
             return self.runner(*args)
         except Exception as error:
@@ -135,7 +144,9 @@ class Supervisor:
         traced = self._traced
         for node in random_sources(traced.gm):
             action = "the results that depend on it are not compared with eager."
-            self._say(event_for(node, report.UNVERIFIED, "a compiled graph draws other random numbers", action))
+            self._traced.record(
+                event_for(node, report.UNVERIFIED, "a compiled graph draws other random numbers", action)
+            )
         with traced.resumed():
             eager = traced.eager_graph()
         try:
@@ -144,14 +155,9 @@ class Supervisor:
             if failures.must_pass_through(error):
                 raise
             reason = f"it fails in eager: {first_line(error)}"
-            self._say(Event(report.UNVERIFIED, "the whole graph", reason, "it is not compared with eager."))
+            self._traced.record(Event(report.UNVERIFIED, "the whole graph", reason, "it is not compared with eager."))
             return None
 
     def _passes_through(self, error: Exception) -> bool:
         is_assertion = isinstance(error, AssertionError) or nodes.is_users_assertion(error, self._traced.gm)
         return is_assertion or failures.must_pass_through(error)
-
-    def _say(self, event: Event) -> None:
-        if str(event) not in self._said:
-            self._said.add(str(event))
-            self._traced.record(event)

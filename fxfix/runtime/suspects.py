@@ -59,9 +59,8 @@ def named_by(error: BaseException, traced: TracedGraph, rewriter: Rewriter) -> l
 
 
 def behind_net_output(error: BaseException, traced: TracedGraph, rewriter: Rewriter) -> list[Node]:
-    """The custom operators above the output that GE got wrong."""
+    """The nodes above the output that GE got wrong."""
     compiled = _compiled(rewriter)
-    custom = [node for node in compiled if nodes.is_custom(nodes.real_operator(node))]
     outputs = rewriter.gm.graph.find_nodes(op="output")[0].all_input_nodes if rewriter.is_whole else compiled
     # The messages on rank and size quote the output's shape. Those on count and dtype could mean any output.
     if quoted := re.search(r"is not equal to FX graph NetOutput: \[([\d, ]*)\]", text_of(error)):
@@ -70,4 +69,4 @@ def behind_net_output(error: BaseException, traced: TracedGraph, rewriter: Rewri
             n for n in outputs if any(list(map(str, t.shape)) == shape for t in nodes.tensors_in(nodes.value_of(n)))
         ]
     above = nodes.reachable(outputs, lambda node: node.all_input_nodes)
-    return _origins(traced, [node for node in custom if node in above] or custom)
+    return _origins(traced, [node for node in compiled if node in above] or compiled)

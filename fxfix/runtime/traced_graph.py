@@ -21,6 +21,15 @@ from fxfix.runtime import contracts
 from fxfix.target import Target
 
 
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """What dynamo holds around a compile, for one that is made later. FX tracing is not safe across threads."""
+    with compile_lock:
+        metrics = get_metrics_context()
+        with contextlib.nullcontext() if metrics.in_progress() else metrics:
+            yield
+
+
 @dataclasses.dataclass
 class TracedGraph:
     """Nodes are known by their names, which every copy keeps."""
@@ -35,7 +44,8 @@ class TracedGraph:
     def __post_init__(self) -> None:
         for node in self.gm.graph.nodes:
             node.meta[meta.ORIGIN] = node.name
-        self.gm = nodes.copy_graph(self.gm)  # the one given is about to be edited
+        if self.compiler.builds_graphs:  # else nothing can fail that another build would mend
+            self.gm = nodes.copy_graph(self.gm)  # the one given is about to be edited
         self.example_inputs = list(self.example_inputs)
         self._contexts = TracingContext.try_get(), CompileContext.try_get()
 
@@ -47,8 +57,8 @@ class TracedGraph:
 
     @contextlib.contextmanager
     def resumed(self) -> Iterator[None]:
-        """Go back into the compile that made this graph. FX tracing is not safe across threads, hence the lock."""
-        with compile_lock, tracing(self._contexts[0]), compile_context(self._contexts[1]), get_metrics_context():
+        """Go back into the compile that made this graph."""
+        with compiling(), tracing(self._contexts[0]), compile_context(self._contexts[1]):
             yield
 
     def rewritten(self, outside: Mapping[str, str], gm: GraphModule | None = None) -> Rewriter:

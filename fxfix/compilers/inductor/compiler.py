@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.utils import get_metrics_context
 from torch._guards import TracingContext
 from torch._inductor import compile_fx as inductor
 from torch._inductor import config
@@ -32,7 +30,7 @@ from fxfix.graph.tracing import fake_mode_of, results_of
 from fxfix.options import FROZEN_LAUNCH
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.patterns.fault import INDUCTOR, GeOp
-from fxfix.report import Event
+from fxfix.runtime.traced_graph import compiling
 from fxfix.target import Target
 
 
@@ -47,9 +45,9 @@ class Compiled:
 
 
 class InductorCompiler(Compiler):
-    """Compiles AOTAutograd's graph, or pieces and trial graphs made from it, now or while the model runs."""
+    """Compiles AOTAutograd's graph, or pieces and other graphs made from it, now or while the model runs."""
 
-    builds_graphs = True
+    builds_graphs = searches_blindly = True
 
     def __init__(
         self,
@@ -63,7 +61,8 @@ class InductorCompiler(Compiler):
         super().__init__(frozenset({INDUCTOR}))
         self._job, self._target, self._patches, self._gm, self._settings = job, target, patches, gm, settings
         self._static_inputs = [example_inputs[index] for index in settings.get("static_input_idxs") or ()]
-        self._reported: list[Event] = []
+        traced = getattr(TracingContext.try_get(), "fw_metadata", None) if settings.get("is_backward") else None
+        self.overwritten_inputs = getattr(traced, "bw_donated_idxs", None) or ()
         # Only AOTAutograd's own graph, compiled while AOTAutograd waits, may choose strides and reuse donated inputs.
         self.may_be_whole = not job.options.verify
         self.whole: Compiled | None = None
@@ -91,7 +90,7 @@ class InductorCompiler(Compiler):
                 event = events.static_compiles(error, annotate_numels(gm), self._job.options.max_signatures)
             runner = PerSignature(gm, self._compile_apart, self._job, self._target)
             runner.prepare(example_inputs)
-        self._report([event])
+        self._job.recorder.record(event)
         return runner
 
     def _generate(self, gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[str, Any]) -> Compiled:
@@ -105,28 +104,15 @@ class InductorCompiler(Compiler):
         if generator.kind in (Kind.STOCK, Kind.UNRECOGNISED):
             return Compiled(inductor.compile_fx_inner(nodes.copy_graph(gm), list(example_inputs), **settings))
         code, found = Watcher(generator, varies).compile(gm, example_inputs, settings)
-        self._report(found)
-        return Compiled(code)
-
-    def _report(self, found: Sequence[Event]) -> None:
-        """A search for a guilty node compiles the same kernels again and again."""
-        fresh = [event for event in found if event not in self._reported]
-        self._reported += fresh
-        for event in fresh:
+        for event in found:
             self._job.recorder.record(event)
+        return Compiled(code)
 
     @contextlib.contextmanager
     def _compiling(self, example_inputs: Sequence[Any]) -> Iterator[None]:
         """What `compile_fx` sets up, which is gone by the time the model runs."""
-        with compile_lock:
-            metrics = get_metrics_context()
-            with (
-                contextlib.nullcontext() if metrics.in_progress() else metrics,
-                config.patch(dict(self._patches)),
-                V.set_fake_mode(fake_mode_of(example_inputs)),
-                enable_python_dispatcher(),
-                torch._C._DisableAutocast(),
-            ):
+        with compiling(), config.patch(dict(self._patches)), V.set_fake_mode(fake_mode_of(example_inputs)):
+            with enable_python_dispatcher(), torch._C._DisableAutocast():
                 yield
 
     def _compile_apart(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Compiled:

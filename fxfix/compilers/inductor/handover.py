@@ -10,9 +10,12 @@ from torch.fx import GraphModule, Node
 from fxfix.compilers.adapter import Job, boxed
 from fxfix.compilers.inductor.compiler import InductorCompiler
 from fxfix.compilers.inductor.decompositions import Decompositions
+from fxfix.compilers.inductor.generator import Kind, generator_for
 from fxfix.graph import layout, meta, nodes
 from fxfix.graph.tracing import results_of
 from fxfix.passes.protocol import Runner
+from fxfix.patterns import memory
+from fxfix.runtime.supervisor import Supervisor
 from fxfix.target import Target
 
 
@@ -35,12 +38,32 @@ def compile_aten(
     whole, compiler.may_be_whole = compiler.whole, False
     if whole is None:
         return boxed(runner)
-    if runner is not whole:
-        return boxed(_with_traced_strides(runner, orders))
-    if job.recorder.total == events_before:
+    if not isinstance(runner, Supervisor) or runner.runner is not whole or not hasattr(whole.code, "current_callable"):
+        _withdraw_strides(orders)
+        return boxed(_with_strides(runner, orders))
+    _watch_first_call(whole.code, runner, _reported_orders(orders))
+    is_stock = generator_for({t.device.type for t in nodes.tensors_in(list(example_inputs))}).kind is Kind.STOCK
+    if is_stock and job.recorder.total == events_before:
         return whole.code
-    # AOTAutograd would cache inductor's own object, and a warm start would then have no events to report.
+    # AOTAutograd would cache inductor's own object. A warm start would then have no events to report, and nobody to
+    # watch a first call that fails. Inductor's own cache still saves generating the code again.
     return _uncacheable(whole.code)
+
+
+def _watch_first_call(code: Any, supervisor: Supervisor, orders: Mapping[int, list[int]]) -> None:
+    """NPU inductor builds its kernels in the first call. Once that has passed, inductor's own function is put back."""
+    generated = code.current_callable
+    supervisor.runner = first = lambda *args: generated(list(args))
+
+    def watched(args: list[Any]) -> Any:
+        results = supervisor(*args)
+        if supervisor.runner is first:
+            code.current_callable = generated if supervisor.is_settled else watched
+            return results
+        code.current_callable = boxed(_with_strides(supervisor, orders))
+        return _with_strides(lambda: results, orders)()
+
+    code.current_callable = watched
 
 
 def _uncacheable(code: Any) -> Runner:
@@ -63,15 +86,29 @@ def _saved_orders(gm: GraphModule) -> dict[int, list[int]]:
     }
 
 
-def _with_traced_strides(runner: Runner, orders: Mapping[int, list[int]]) -> Runner:
-    """The backward graph is compiled for the strides that inductor reported, but `runner` may not stay with inductor.
-
-    So that report is withdrawn, and any output that inductor laid out anew is put back as it was traced.
-    """
+def _reported_orders(traced: Mapping[int, list[int]]) -> dict[int, list[int]]:
+    """The same outputs' orders as inductor laid them out, which is what the backward graph is compiled for."""
     context = TracingContext.try_get()
-    if context is None or not context.output_strides or not orders:
+    reported = (context and context.output_strides) or []
+    return {
+        index: sorted(order, key=lambda axis: -memory.hint(reported[index][axis]))
+        if index < len(reported) and reported[index]
+        else order
+        for index, order in traced.items()
+    }
+
+
+def _withdraw_strides(orders: Mapping[int, list[int]]) -> None:
+    """The graph may not stay with inductor, so the backward graph must count on the traced strides."""
+    context = TracingContext.try_get()
+    if orders and context is not None and context.output_strides:
+        context.output_strides.clear()
+
+
+def _with_strides(runner: Runner, orders: Mapping[int, list[int]]) -> Runner:
+    """`runner`, with these outputs dense in these orders."""
+    if not orders:
         return runner
-    context.output_strides.clear()
 
     def run(*args: Any) -> Any:
         results = list(runner(*args))

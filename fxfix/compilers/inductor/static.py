@@ -42,7 +42,6 @@ class PerSignature:
         self._with_offsets = reads_offsets(gm)
         self._runners: dict[Hashable, Runner] = {}
         self._prepared: dict[Hashable, Runner] = {}
-        self._said: set[str] = set()
         # Eager kernels have faults of their own. They are cured now, while a decision on a size can still be guarded.
         self._eager = Rewriter(copy_graph(self._gm), Compiler(frozenset({ACLNN})), target, job.options)
         self._eager.cure()
@@ -93,11 +92,10 @@ class PerSignature:
     def _give_up(self, reason: str, action: str) -> Runner:
         if self._job.options.strict:
             raise StrictError(f"strict=True, but a graph would run eagerly: {reason}.")
-        if reason not in self._said:
-            self._job.recorder.record(Event(report.DEGRADED, WHOLE_GRAPH, reason, action), warn=True)
-            for event in () if self._said else self._eager.events:
-                self._job.recorder.record(event, warn=event.kind == report.CPU)
-            self._said.add(reason)
+        self._job.recorder.record(Event(report.DEGRADED, WHOLE_GRAPH, reason, action), warn=True)
+        while self._eager.events:
+            event = self._eager.events.pop(0)
+            self._job.recorder.record(event, warn=event.kind == report.CPU)
         return self._run_eagerly
 
 

@@ -1,6 +1,8 @@
 """The `avg_pool3d` converters that released torchair lacks. They have not been run on a chip."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,10 +11,36 @@ from fxfix.patterns.arguments import by_name
 from fxfix.private import private
 
 aten = torch.ops.aten
+_OPERATORS = (aten.avg_pool3d.default, aten.avg_pool3d_backward.default)
+_SLOT = "_ge_converter"  # torchair keeps an operator's converter on the operator
+_replaced: dict[Any, Any] = {}  # what each operator had before ours, while ours is registered
 
 
-def register_converters(torchair: Any) -> None:
-    """Lasts for the process, as every torchair converter does."""
+@contextlib.contextmanager
+def converters(wanted: bool) -> Iterator[None]:
+    """Within the block they are registered or not, as one backend wants. A converter is global in torchair."""
+    was_registered = bool(_replaced)
+    switch = {True: register_converters, False: _unregister}
+    switch[wanted]()
+    try:
+        yield
+    finally:
+        switch[was_registered]()
+
+
+def _unregister() -> None:
+    while _replaced:
+        op, converter = _replaced.popitem()
+        delattr(op, _SLOT)
+        if converter is not None:
+            setattr(op, _SLOT, converter)
+
+
+def register_converters() -> None:
+    if _replaced:
+        return
+    _replaced.update({op: vars(op).get(_SLOT) for op in _OPERATORS})
+    torchair = importlib.import_module("torchair")
     ge = importlib.import_module("torchair._ge_concrete_graph.ge_apis")
     utils = importlib.import_module("torchair._ge_concrete_graph.utils")
 

@@ -5,33 +5,39 @@ where that backend asks for a compiler, and so sees whole forward and backward g
 """
 
 import copy
+import functools
 import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 
 from fxfix.compilers.adapter import Job, boxed, unboxed
-from fxfix.compilers.torchair import avg_pool3d
 from fxfix.compilers.torchair.conversion import Conversions
 from fxfix.compilers.torchair.gears import Gears
+from fxfix.compilers.torchair.outputs import CheckedOnce, on_traced_devices
 from fxfix.errors import CompilerUnavailable, OptionError, unknown_name
+from fxfix.graph.symbols import symbols_in
 from fxfix.options import AVG_POOL3D_CONVERTER, OPTION_NAMES, Options
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.patterns.fault import ACLNN, GE, GeOp
 from fxfix.private import hooked, private
-from fxfix.simulator import front_end, wheel
+from fxfix.simulator import front_end, ge, wheel
+from fxfix.target import Target
 
 _GE_MODE = "max-autotune"
+_INPUT_MARKS = (*Compiler.input_marks, "_torchair_is_parameter")
 
 
 class CaptureCompiler(Compiler):
     """Graph capture, which replays eager kernels and has no converters."""
 
-    builds_graphs = fails_late = True
+    builds_graphs = True
+    input_marks = _INPUT_MARKS
 
     def __init__(self, inner: Any) -> None:
         super().__init__(frozenset({ACLNN}))
@@ -44,12 +50,14 @@ class CaptureCompiler(Compiler):
 class GeCompiler(Compiler):
     """torchair's graph mode. Without an `inner` compiler it only answers questions."""
 
-    builds_graphs = fails_late = True
-    refuses_operators = True
+    builds_graphs = refuses_operators = holds_values_only = True
+    input_marks = _INPUT_MARKS
 
-    def __init__(self, conversions: Conversions, inner: Any = None, gears: Gears | None = None) -> None:
+    def __init__(
+        self, conversions: Conversions, inner: Any = None, gears: Gears | None = None, job: Job | None = None
+    ) -> None:
         super().__init__(frozenset({GE}))
-        self._conversions, self._inner, self._gears = conversions, inner, gears
+        self._conversions, self._inner, self._gears, self._job = conversions, inner, gears, job
 
     def refusal(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
         return self._conversions.verdict(op, args, kwargs).refusal
@@ -57,10 +65,20 @@ class GeCompiler(Compiler):
     def lowered(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[GeOp] | None:
         return self._conversions.verdict(op, args, kwargs).lowered
 
+    def lowered_program(
+        self, function: Callable[..., Any], shape: Sequence[int], strides: Sequence[int]
+    ) -> Sequence[GeOp]:
+        return self._conversions.of_program(function, shape, strides)
+
     def compile(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Runner:
         if self._gears:
             self._gears.pass_on(example_inputs)
-        return unboxed(self._inner(gm, list(example_inputs)))
+        with self._conversions.converters():
+            compiled = self._inner(gm, list(example_inputs))
+        if self._job:  # where GE is simulated, it learns the target's limits and where to say what it cannot compute
+            ge.attach(compiled, (self._job.options.target or Target()).family, self._job.recorder.note)
+        runner = unboxed(compiled)
+        return on_traced_devices(gm, CheckedOnce(gm, runner) if symbols_in(list(example_inputs)) else runner)
 
 
 class _Interposed:
@@ -68,16 +86,16 @@ class _Interposed:
 
     def __init__(self, inner: Any, config: Any, job: Job) -> None:
         self._inner, self._job = inner, job
-        self._conversions = Conversions(copy_config(config)) if config.mode.value == _GE_MODE else None
+        self._conversions = _conversions_for(config, job.options)
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Runner:
         compiler: Compiler = CaptureCompiler(self._inner)
         if self._conversions:
-            compiler = GeCompiler(self._conversions, self._inner, Gears(example_inputs, self._job.recorder))
+            compiler = GeCompiler(self._conversions, self._inner, Gears(example_inputs, self._job.recorder), self._job)
         runner = self._job.handler()(gm, example_inputs, compiler)
         # torchair's joint mode calls the result itself, unboxed.
-        joint = getattr(self._inner.config.experimental_config, "aot_config_enable_joint_graph", False)
-        return runner if joint else boxed(runner)
+        experimental = getattr(self._inner.config, "experimental_config", None)  # npugraph_ex has none
+        return runner if getattr(experimental, "aot_config_enable_joint_graph", False) else boxed(runner)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -98,10 +116,9 @@ def load(name: str, options: Options) -> Any:
         front_end.load(root)
     try:
         package = importlib.import_module(name)
+        getattr(package, "__path__", None)  # wakes torch_npu's lazy module, which Python 3.10's import does not
     except ImportError as error:
         raise CompilerUnavailable(f"Could not import {name}, which comes with torch_npu: {error}.") from error
-    if name == "torchair" and AVG_POOL3D_CONVERTER in options.enable:
-        avg_pool3d.register_converters(package)
     return package
 
 
@@ -117,11 +134,15 @@ def config_for(name: str, options: Options) -> Any:
     return package.CompilerConfig() if options.compiler_config is None else copy_config(options.compiler_config)
 
 
-def advisor(config: Any) -> Compiler:
+def _conversions_for(config: Any, options: Options) -> Conversions | None:
+    is_ge = config.mode.value == _GE_MODE
+    return Conversions(copy_config(config), AVG_POOL3D_CONVERTER in options.enable) if is_ge else None
+
+
+def advisor(config: Any, options: Options) -> Compiler:
     """A compiler that only answers questions."""
-    return (
-        GeCompiler(Conversions(copy_config(config))) if config.mode.value == _GE_MODE else Compiler(frozenset({ACLNN}))
-    )
+    conversions = _conversions_for(config, options)
+    return GeCompiler(conversions) if conversions else Compiler(frozenset({ACLNN}))
 
 
 def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], job: Job) -> Runner:
@@ -137,6 +158,7 @@ def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], job: Job) -> R
         except ValueError as error:
             raise OptionError(f"torchair has no mode {job.settings['mode']!r}: {error}") from error
     backend = private(package, "get_npu_backend")(compiler_config=config)
+    _forget_unpatched_fakes(name)
     settings = _settings_for(backend, job.settings)
 
     def get_compiler(original: Any, compiler_config: Any) -> _Interposed:
@@ -145,6 +167,12 @@ def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], job: Job) -> R
     with hooked(importlib.import_module(f"{name}.npu_fx_compiler"), "get_compiler", get_compiler):
         runner: Runner = backend(gm, list(example_inputs), **settings)
     return runner
+
+
+@functools.cache
+def _forget_unpatched_fakes(package: str) -> None:
+    """The first `get_npu_backend` changes fake kernels, such as dropout's, whose results dynamo has cached by then."""
+    FakeTensorMode.cache_clear()
 
 
 def _settings_for(backend: Any, settings: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,0 +1,91 @@
+"""`torch.cond` in a graph that has no branches: compute both sides, and choose between their results."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from fxfix import report
+from fxfix.graph import meta, nodes
+from fxfix.graph.nodes import Place
+from fxfix.graph.tracing import add_call, adopt_constant, results_of
+from fxfix.passes.ladder import event_for
+from fxfix.patterns.arguments import signature
+from fxfix.patterns.fault import operator_name
+from fxfix.patterns.operators import can_fail_on_values
+from fxfix.report import Event
+
+aten = torch.ops.aten
+
+
+def inline_branches(gm: GraphModule) -> list[Event]:
+    """A branch that could fail, or be noticed, when it is not the one taken keeps its `cond`."""
+    events = []
+    for node in nodes.calls(gm.graph):
+        if operator_name(node.target) != "higher_order.cond" or nodes.place_of(node) is not Place.GRAPH:
+            continue
+        for branch in nodes.branches_of(node):
+            events += inline_branches(branch)
+        if _can_run_both(node):
+            action = "both branches run, and `where` chooses between their results."
+            events.append(event_for(node, report.DECOMPOSED, "the compiler has no branches", action))
+            _inline(gm, node)
+    return events
+
+
+def _can_run_both(node: Node) -> bool:
+    condition, sides = nodes.values_of(node)[0][0], [_side(node, position) for position in (1, 2)]
+    if not isinstance(condition, Tensor) or any(user.target is not operator.getitem for user in node.users):
+        return False
+    results = [map_arg(results_of(side), nodes.value_of) for side in sides]
+    if not all(isinstance(result, Tensor | None) for side in results for result in side):
+        return False
+    shapes = [[result is not None and signature(result.shape) for result in side] for side in results]
+    is_harmless = not any(_is_risky(part) for side in sides for part in nodes.calls(side.graph))
+    return shapes[0] == shapes[1] and is_harmless and not any(nodes.has_unbacked_sizes(side.graph) for side in sides)
+
+
+def _is_risky(part: Node) -> bool:
+    if nodes.is_size_arithmetic(part):
+        return False
+    is_noticed = nodes.is_random(part) or nodes.is_assertion(part) or nodes.written_nodes(part)
+    return bool(is_noticed) or can_fail_on_values(part.target, nodes.values_of(part)[0])
+
+
+def _side(node: Node, position: int) -> GraphModule:
+    reference: Any = node.args[position]
+    side: GraphModule = nodes.attribute_of(reference)
+    return side
+
+
+def _inline(gm: GraphModule, node: Node) -> None:
+    graph, first = gm.graph, node.prev
+    condition, operands, sides = node.args[0], node.args[3], list[Any]()
+    assert isinstance(condition, Node) and isinstance(operands, list | tuple)
+    with graph.inserting_before(node):
+        for side in (_side(node, 1), _side(node, 2)):
+            copies: dict[Node, Any] = dict(zip(side.graph.find_nodes(op="placeholder"), operands, strict=True))
+            sides.append(graph.graph_copy(side.graph, copies))
+            for constant in side.graph.find_nodes(op="get_attr"):
+                copies[constant].target = adopt_constant(gm, nodes.attribute_of(constant))
+        if nodes.value_of(condition).dtype != torch.bool:
+            condition = add_call(graph, aten.ne.Scalar, condition, 0)
+        if nodes.value_of(condition).dim():
+            condition = add_call(graph, aten.view.default, condition, [])
+        for user in list(node.users):
+            index: Any = user.args[1]
+            if user.users:
+                user.replace_all_uses_with(add_call(graph, aten.where.self, condition, *(s[index] for s in sides)))
+            graph.erase_node(user)
+    while (first := first.next) is not node:
+        first.meta = {key: node.meta[key] for key in meta.INHERITED if key in node.meta} | first.meta
+    references = [source for source in node.all_input_nodes if source.op == "get_attr"]
+    graph.erase_node(node)
+    for reference in references:
+        if not reference.users and isinstance(nodes.attribute_of(reference), GraphModule):
+            graph.erase_node(reference)
+    gm.delete_all_unused_submodules()
+    gm.recompile()

@@ -1,0 +1,70 @@
+"""Outputs that are inputs, or views of them, are made from the real inputs after the graph has run.
+
+A compiled graph has no views. Its compiler would rebuild one from the traced strides and offset, but nothing guards
+an input's offset: with batches sliced from one tensor, every backward pass would read the first batch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from fxfix.graph import nodes
+from fxfix.graph.tracing import results_of
+from fxfix.passes.protocol import Runner
+
+
+def with_input_views_outside(gm: GraphModule, compile_graph: Callable[[GraphModule], Runner]) -> Runner:
+    results = results_of(gm)
+    recipes = {index: _recipe(result) for index, result in enumerate(results if _is_flat(results) else ())}
+    steps = {index: recipe for index, recipe in recipes.items() if recipe}
+    if not steps:
+        return compile_graph(gm)
+    views = _graph_of(gm, set().union(*steps.values()), [results[index] for index in steps]).forward
+    rest = nodes.copy_graph(gm)
+    rest.graph.find_nodes(op="output")[0].args = (
+        tuple(None if index in steps else result for index, result in enumerate(results_of(rest))),
+    )
+    names = {node.name for recipe in steps.values() for node in recipe}
+    for node in reversed(rest.graph.nodes):
+        if node.name in names and node.op == "call_function" and not node.users:
+            rest.graph.erase_node(node)
+    rest.recompile()
+    is_idle = not nodes.calls(rest.graph)
+    compiled = rest.forward if is_idle else compile_graph(rest)
+
+    def run(*args: Any) -> Any:
+        outputs = list(compiled(*args))
+        for index, view in zip(steps, views(*args), strict=True):
+            outputs[index] = view
+        return tuple(outputs)
+
+    return run
+
+
+def _is_flat(results: Any) -> bool:
+    return isinstance(results, list | tuple)
+
+
+def _recipe(result: Any) -> set[Node]:
+    """The nodes that make this output, if they are only inputs, views and sizes."""
+    if not isinstance(result, Node) or not isinstance(nodes.value_of(result), Tensor):
+        return set()
+    if nodes.base_node(result).op != "placeholder":
+        return set()
+    recipe = nodes.reachable([result], lambda node: node.all_input_nodes if _is_cheap(node) else ())
+    return recipe if all(map(_is_cheap, recipe)) else set()
+
+
+def _is_cheap(node: Node) -> bool:
+    return node.op == "placeholder" or nodes.viewed_node(node) is not None or nodes.is_size_arithmetic(node)
+
+
+def _graph_of(gm: GraphModule, steps: set[Node], outputs: list[Node]) -> GraphModule:
+    graph, copies = Graph(), dict[Node, Node]()
+    for node in gm.graph.nodes:
+        if node.op == "placeholder" or node in steps:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[node] for node in outputs])
+    return GraphModule(gm, graph)

@@ -1,0 +1,141 @@
+"""Faults that strike while dynamo traces, before any backend is called.
+
+Each cure is a kernel for fake tensors, with its operator's own signature, and leaves a call to the usual kernel by
+returning `NotImplemented`. `compilers/fake_kernels.py` puts it in place.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch._refs
+import torch.nn.functional as F
+from torch import Tensor
+from torch._dispatch.python import no_python_dispatcher
+from torch._prims_common import canonicalize_dim
+from torch._subclasses.fake_tensor import in_kernel_invocation_manager
+
+from fxfix.patterns.fault import Example, Fault, ReadInSource, Trigger
+from fxfix.patterns.toolkit import aten
+
+TRACED_MEMORY_FORMAT = Fault(
+    "traced_memory_format",
+    trigger=Trigger.TRACING,
+    reason="torch_npu's `contiguous` refuses channels-last, even for the fake tensors of a trace",
+    evidence=ReadInSource("torch_npu, csrc/aten/common/TensorProperties.cpp"),
+    symptoms=[r"NPU contiguous operator only supported contiguous memory format"],
+    examples=[
+        Example(
+            lambda x: F.interpolate(x.permute(0, 3, 1, 2), size=(5, 6), mode="bicubic"),
+            lambda: [torch.randn(1, 4, 4, 3)],
+        )
+    ],
+)
+
+
+@TRACED_MEMORY_FORMAT.cure_for(aten.contiguous.default)
+def contiguous_by_clone(x: Tensor, *, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
+    """Trace it as PyTorch does for other devices: as a copy into that format."""
+    if memory_format == torch.contiguous_format or x.is_contiguous(memory_format=memory_format):
+        return NotImplemented
+    return x.clone(memory_format=memory_format)
+
+
+TRACED_ODD_ISTFT = Fault(
+    "traced_odd_istft",
+    trigger=Trigger.TRACING,
+    reason="PyTorch's kernel for tracing `istft` raises on an odd n_fft, which eager mode takes",
+    evidence=ReadInSource("PyTorch, torch/_refs/__init__.py"),
+    examples=[
+        Example(
+            lambda z: torch.istft(z, 9, 3, window=torch.ones(9, device=z.device)),
+            lambda: [torch.randn(5, 6, dtype=torch.complex64)],
+        )
+    ],
+)
+
+
+@TRACED_ODD_ISTFT.cure_for(aten.istft.default)
+def istft_of_both_halves(*args: Any, **kwargs: Any) -> Any:
+    """Mirror the half spectrum, and trace the complex transform."""
+    reference: Any = torch._refs.istft
+    call = inspect.signature(reference).bind(*args, **kwargs)
+    call.apply_defaults()
+    half, n_fft, window, onesided = (call.arguments[name] for name in ("input", "n_fft", "window", "onesided"))
+    is_real = not call.arguments["return_complex"] and (window is None or not window.is_complex())
+    if n_fft % 2 == 0 or not is_real or not half.is_complex() or half.dim() < 2:
+        return NotImplemented
+    is_whole = half.shape[-2] == n_fft and not onesided
+    if not is_whole and (half.shape[-2] != n_fft // 2 + 1 or onesided is False):
+        return NotImplemented  # PyTorch's kernel names the mistake
+    half = half.narrow(-2, 0, n_fft // 2 + 1)
+    whole = torch.cat([half, half.narrow(-2, 1, n_fft // 2).flip(-2).conj_physical()], -2)
+    return reference(**call.arguments | {"input": whole, "onesided": False, "return_complex": True}).real.clone()
+
+
+TRACED_UNFOLD_BACKWARD = Fault(
+    "traced_unfold_backward",
+    trigger=Trigger.TRACING,
+    reason="PyTorch finds this shape by a decomposition that, for a batched `istft`, loops n_fft times, for minutes",
+    evidence=ReadInSource("PyTorch, torch/_decomp/decompositions.py"),
+    examples=[Example(lambda x: x.unfold(1, 4, 2) * 2, lambda: [torch.randn(2, 10, requires_grad=True)])],
+)
+
+
+@TRACED_UNFOLD_BACKWARD.cure_for(aten.unfold_backward.default)
+def shape_of_unfold_backward(grad_in: Tensor, input_sizes: Sequence[int], dim: int, size: int, step: int) -> Tensor:
+    """Give the shape at once."""
+    torch._check_value(step > 0, lambda: f"step is {step} but must be > 0")
+    canonicalize_dim(len(input_sizes), dim)
+    return grad_in.new_empty(input_sizes)
+
+
+TRACED_VIEW_AS_COMPLEX = Fault(
+    "traced_view_as_complex",
+    trigger=Trigger.TRACING,
+    reason="the fake kernel that torchair 2.6 gives `view_as_complex` keeps the last axis",
+    evidence=ReadInSource("torchair in torch_npu 2.6.0, _utils/__init__.py"),
+    examples=[Example(lambda x: torch.view_as_complex(x * 2) * 1j, lambda: [torch.randn(3, 2)])],
+)
+
+
+@TRACED_VIEW_AS_COMPLEX.cure_for(aten.view_as_complex.default)
+def pytorchs_view_as_complex(x: Any) -> Any:
+    """Go around that kernel. Where there is none, this does nothing."""
+    op, mode = aten.view_as_complex.default, x.fake_mode
+    if "torchair" not in getattr(op.py_kernels.get(torch._C.DispatchKey.Meta), "__module__", ""):
+        return NotImplemented
+    with in_kernel_invocation_manager(mode), no_python_dispatcher():
+        view = op(x)
+    return mode.fake_tensor_converter.from_meta_and_device(mode, view, x.device)
+
+
+# A cure here is installed only where its operator exists, and has no fake kernel.
+MISSING_FAKE_KERNEL = Fault(
+    "missing_fake_kernel",
+    trigger=Trigger.TRACING,
+    reason="torch_npu differentiates some operators with ones of its own that cannot be traced",
+    evidence=ReadInSource("op-plugin, config/derivatives.yaml and python/meta/_meta_registrations.py"),
+    examples=[Example(lambda x: torch.fft.rfft(x).abs(), lambda: [torch.randn(2, 8, requires_grad=True)])],
+)
+
+
+@MISSING_FAKE_KERNEL.cure_for("npu.stft_backward.default")
+def shape_of_stft_backward(grad_output: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    """The signal's shape."""
+    return x.new_empty(x.shape)
+
+
+@MISSING_FAKE_KERNEL.cure_for("npu.fft_r2c_backward.default")
+def shape_of_r2c_backward(grad: Tensor, dim: list[int], normalization: int, onesided: bool, length: int) -> Tensor:
+    """The real input's shape."""
+    shape = list(grad.shape)
+    shape[dim[-1]] = length
+    return grad.new_empty(shape, dtype=grad.dtype.to_complex()).real
+
+
+@MISSING_FAKE_KERNEL.cure_for("npu.fft_c2r_backward.default")
+def shape_of_c2r_backward(grad: Tensor, dim: list[int], normalization: int) -> Any:
+    """The half spectrum's shape."""
+    return aten._fft_r2c(grad, dim, normalization, True)
