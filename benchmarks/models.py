@@ -11,6 +11,10 @@ from torch import Tensor, nn
 Case = tuple[nn.Module, dict[str, Tensor]]
 
 
+class Unbuildable(Exception):
+    """No tiny model of an architecture could be made that runs in eager."""
+
+
 class ContextAwareMasking(nn.Module):
     """The layer of the CAM++ speaker model that pools segments of 100 frames."""
 

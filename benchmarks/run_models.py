@@ -1,169 +1,126 @@
-"""Compile 24 architectures with plain torchair and with fxfix, and write docs/models.md.
+"""Compile 24 models for the simulated NPU, with plain torchair and with fxfix, and write docs/models.md.
 
-    python -m benchmarks.run_models            # all of them, and the page
+    python -m benchmarks.run_models            # all that the results file lacks, and the page
     python -m benchmarks.run_models Swin T5    # print these only
 
-Nothing runs on an NPU: torchair's real converters build each GE graph, and the CPU computes it.
+It exits 1 unless fxfix keeps every model whole and right. Delete the results file to start afresh.
 """
 
 import argparse
-import platform
 import sys
-import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
-import torch
-import transformers
+from benchmarks.measuring import ROOT, UNBUILT, WHOLE, Result, Setting, Sweep, conditions, markdown
+from benchmarks.models import MODELS, build
 
-import fxfix
-from benchmarks.models import MODELS, build, has_sdpa
-from fxfix.errors import first_line
-from fxfix.numerics.evaluation import evaluate
-from fxfix.simulator import front_end, ge, wheel
-
-PAGE = Path(__file__).parent.parent / "docs" / "models.md"
-TARGET = "A2:8.3.RC2"
-TRAINED = ("Llama", "Swin", "wav2vec2")
-TOLERANCE = 1e-4
-
-
-@dataclass(frozen=True)
-class Setting:
-    plain: bool = False
-    dynamic: bool = False
-    sdpa: bool = False
-    training: bool = False
-
-
-@dataclass(frozen=True)
-class Result:
-    summary: str
-    is_whole: bool = False
-    detail: str = ""
-
-
-INFERENCE = {
-    "Plain torchair": Setting(plain=True),
+PAGE = ROOT / "docs" / "models.md"
+COLUMNS = {
+    "Plain torchair": Setting("torchair"),
     "fxfix": Setting(),
     "fxfix, dynamic": Setting(dynamic=True),
-    "fxfix, SDPA": Setting(sdpa=True),
+    "Training, plain torchair": Setting("torchair", training=True),
+    "Training, fxfix": Setting(training=True),
 }
-TRAINING = {title: replace(setting, training=True) for title, setting in INFERENCE.items() if not setting.dynamic}
-Table = dict[str, dict[str, Result | None]]
+Table = Mapping[str, Sequence[Result]]  # in the order of the columns
 
 
-def measure(name: str, setting: Setting) -> Result | None:
-    """None if the model has no such attention."""
-    model, inputs = build(name, eager_attention=not setting.sdpa)
-    if setting.sdpa and not has_sdpa(model):
-        return None
-    model.train(setting.training)
-    backend = sys.modules["torchair"].get_npu_backend() if setting.plain else fxfix.backend("torchair", target=TARGET)
+def outcomes(table: Table) -> str:
+    def cell(result: Result) -> str:
+        if result.outcome == WHOLE:
+            return f"{result.graphs} graph{'s' * (result.graphs != 1)}"
+        return "" if result.outcome == UNBUILT else result.outcome
 
-    def step(function: torch.nn.Module) -> dict[str, list[torch.Tensor]]:
-        torch.manual_seed(1)  # the same dropout both times
-        with torch.set_grad_enabled(setting.training):
-            return evaluate(function, (), inputs, list(model.parameters()))
-
-    expected = step(model)
-    torch._dynamo.reset()
-    try:
-        with ge.watch() as graphs:
-            actual = step(torch.compile(model, backend=backend, dynamic=setting.dynamic))
-    except Exception as error:
-        return Result("fails", detail=first_line(getattr(error, "inner_exception", error)))
-    for kind in ("outputs", "gradients"):
-        # A sum of large terms is rounded by a share of them, even where they cancel.
-        largest = max([1.0, *(float(x.abs().max()) for x in expected[kind] if torch.is_tensor(x) and x.numel())])
-        try:
-            torch.testing.assert_close(actual[kind], expected[kind], rtol=TOLERANCE, atol=TOLERANCE * largest)
-        except AssertionError as error:
-            return Result("wrong", detail=" ".join(str(error).split()))
-    events = [] if setting.plain else backend.report.events
-    if outside := sorted({event.operator for event in events if event.kind in ("outside", "cpu")}):
-        return Result("split", detail=", ".join(outside))
-    return Result(f"{len(graphs)} graph{'s' * (len(graphs) != 1)}", is_whole=bool(graphs))
+    columns = [[r for r in column if r.outcome != UNBUILT] for column in zip(*table.values(), strict=True)]
+    totals = [f"**{sum(r.outcome == WHOLE for r in column)} of {len(column)}**" for column in columns]
+    rows = [[name, *map(cell, row)] for name, row in table.items()]
+    return markdown([["Model", *COLUMNS], *rows, ["**Whole and right**", *totals]])
 
 
-def measure_all(names: list[str], settings: Mapping[str, Setting]) -> Table:
-    table: Table = {name: {} for name in names}
-    for name in names:
-        for title, setting in settings.items():
-            result = table[name][title] = measure(name, setting)
-            if result:
-                print(f"{name}{', training' * setting.training}, {title}: {result.summary} {result.detail}", flush=True)
-    return table
+def work(table: Table) -> str:
+    def cells(result: Result) -> list[object]:
+        if result.outcome != WHOLE:
+            return [""] * 3
+        return [result.kernels, f"{result.bytes_read / 1e3:,.0f}", f"{result.bytes_written / 1e3:,.0f}"]
 
-
-def markdown(table: Table) -> str:
-    titles = list(next(iter(table.values())))
-    columns = [[row[title] for row in table.values() if row[title]] for title in titles]
+    head = [f"{what}, {who}" for what in ("Operators", "kB read", "kB written") for who in ("plain", "fxfix")]
     rows = [
-        ["Model", *titles],
-        ["---"] * (1 + len(titles)),
-        *([name, *(result.summary if result else "" for result in row.values())] for name, row in table.items()),
-        ["**Wholly in the graph**", *(f"**{sum(r.is_whole for r in column)} of {len(column)}**" for column in columns)],
+        [name, *(cell for pair in zip(cells(plain), cells(ours), strict=True) for cell in pair)]
+        for name, (plain, ours, *_) in table.items()
     ]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown([["Model", *head], *rows])
 
 
-def page(inference: Table, training: Table) -> str:
+def remarks(table: Table) -> str:
+    found = [
+        f"- {name} ({title}): {remark}."
+        for name, row in table.items()
+        for (title, setting), result in zip(COLUMNS.items(), row, strict=True)
+        for remark in (result.detail * (setting.backend == "fxfix"), result.unmodelled)
+        if remark
+    ]
+    return "\n".join(found) or "Every number came from GE's operators."
+
+
+def page(table: Table) -> str:
     return f"""# Models
 
-Which architectures compile, and give eager's numbers. **Nothing here ran on an NPU**: torchair's real converters built
-each GE graph from CPU tensors, and the CPU computed it.
+Whether 24 speech, text and vision models compile, and give eager's numbers. **Nothing here ran on an NPU.** The tensors
+were NPU tensors in [the simulator](simulator.md): the real torch_npu and torchair built each graph, and fxfix's
+stand-in for GE, the vendor's graph engine, computed it. Results are judged against eager on the CPU, as by
+[`fxfix check`](check.md). [architectures.md](architectures.md) does the same for hundreds more.
 
-`python -m benchmarks.run_models` writes this page. It ran on an {platform.machine()} CPU with torch \
-{torch.__version__.partition("+")[0]}, the torchair of that
-release, transformers {transformers.__version__} and the target `{TARGET}`. The models are tiny, with random weights;
+`python -m benchmarks.run_models` writes this page. It ran on {conditions()}.
+The models are tiny, in float32, with random weights and with attention written out (`attn_implementation="eager"`).
 `benchmarks/models.py` defines them.
+
+## Whole and right
 
 | Entry | Meaning |
 |---|---|
-| n graphs | No operator left the graph, and the results equal eager's. A training step has a forward and a backward \
+| n graphs | The results equal eager's, and no operator left the graph. A training step has a forward and a backward \
 graph. Any more come from dynamo's own graph breaks, whose code runs eagerly with any backend. |
 | split | The results equal eager's, but some operators ran outside the graph. |
-| wrong | A result is off by more than {TOLERANCE} of its own size plus {TOLERANCE} of the largest result (or of 1). |
+| wrong | A result differs from eager's by more than rounding does. |
 | fails | Compiling or calling it raised. |
 
-Shapes are static, and attention is written out (`attn_implementation="eager"`), unless the column says otherwise. SDPA
-is the default attention of transformers; that column is empty for a model without it.
+Shapes are static unless the column says otherwise. Training keeps each model's dropout, drawn with the CPU's random
+numbers, and compares every gradient and every updated buffer.
 
-## Inference
+{outcomes(table)}
 
-{markdown(inference)}
+{remarks(table)}
 
-## A training step
+## What the chip is asked to do
 
-In training mode, with each model's default dropout. The gradient of every parameter is compared.
+For one static inference: the GE operators that would launch a kernel, and the bytes that they read and write. GE's own
+fusions are not modelled, so these are upper bounds, and they are not timings. Plain torchair has an entry where it is
+right.
 
-{markdown(training)}
+{work(table)}
 
 ## Pretrained models
 
-`python examples/transcribe.py [speech.wav]` compiles `openai/whisper-tiny` and `facebook/wav2vec2-base-960h`, and
-compares their transcripts with eager's.
+[A notebook](../examples/6_port_a_model.ipynb) ports `facebook/dinov2-small`. `python examples/transcribe.py` compiles
+`openai/whisper-tiny` and `facebook/wav2vec2-base-960h`, and compares their transcripts with eager's.
 """
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
-    chosen = parser.parse_args().names
-    if unknown := [name for name in chosen if name not in MODELS]:
+    Sweep.add_arguments(parser, "models.jsonl")
+    parser.add_argument("--only", choices=("fxfix", "torchair"), help="measure only this backend")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in MODELS]:
         parser.error(f"there is no model {unknown[0]!r}; choose from {', '.join(MODELS)}")
-    transformers.logging.set_verbosity_error()
-    warnings.simplefilter("ignore", fxfix.FallbackWarning)  # the table says as much
-    front_end.load(wheel.fetch()).get_npu_backend()
-    names = chosen or list(MODELS)
-    inference = measure_all(names, INFERENCE)
-    training = measure_all([name for name in names if name in TRAINED], TRAINING)
-    if not chosen:
-        PAGE.write_text(page(inference, training))
-    rows = [*inference.values(), *training.values()]
-    return int(any(r and not r.is_whole for row in rows for title, r in row.items() if not INFERENCE[title].plain))
+    sweep = Sweep(arguments, build)
+    settings = [setting for setting in COLUMNS.values() if arguments.only in (None, setting.backend)]
+    jobs = [(name, setting) for setting in settings for name in sweep.share(MODELS)]
+    sweep.run(lambda: [sweep.measure(*job) for job in jobs])
+    table = {name: [r for setting in COLUMNS.values() if (r := sweep.get(name, setting))] for name in MODELS}
+    if not arguments.names and all(len(row) == len(COLUMNS) for row in table.values()):
+        PAGE.write_text(page(table), encoding="utf-8")
+    ours = [sweep.get(name, setting) for name, setting in jobs if setting.backend == "fxfix"]
+    return int(not all(result and result.outcome in (WHOLE, UNBUILT) for result in ours))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,193 @@
+"""Run a tiny model of every architecture in transformers, and the main ones in diffusers, on the simulated NPU.
+
+    python -m benchmarks.architectures                  # all that the results file lacks, and docs/architectures.md
+    python -m benchmarks.architectures --shard 0/2      # beside --shard 1/2; then once more with none, for the page
+    python -m benchmarks.architectures llama mixtral    # print these only
+
+It goes through fxfix's inference, fxfix's training, and then plain torchair's, each in one seeded random order. So it
+can be stopped at any time, and what it has is a fair sample. Delete the results file to start afresh.
+"""
+
+import argparse
+import collections
+import importlib.metadata
+import importlib.util
+import os
+import random
+import sys
+import textwrap
+from collections.abc import Sequence
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs name a backbone to download
+
+from benchmarks import tiny_diffusers, tiny_transformers
+from benchmarks.measuring import ROOT, SPLIT, UNBUILT, WHOLE, Result, Setting, Sweep, conditions, markdown
+from benchmarks.models import Case
+
+PAGE = ROOT / "docs" / "architectures.md"
+STAGES = {
+    "inference": Setting(),
+    "training": Setting(training=True),
+    "plain-inference": Setting("torchair"),
+    "plain-training": Setting("torchair", training=True),
+}
+
+
+def every_name() -> list[str]:
+    names = [*tiny_transformers.architectures(), *tiny_diffusers.ARCHITECTURES]
+    return sorted(names, key=lambda name: random.Random(name).random())  # a new one leaves the others' order alone
+
+
+def build(name: str) -> Case:
+    return (tiny_diffusers if name in tiny_diffusers.ARCHITECTURES else tiny_transformers).build(name)
+
+
+def run_stage(sweep: Sweep, names: Sequence[str], setting: Setting) -> None:
+    for name in names:
+        if name in tiny_diffusers.ARCHITECTURES and not importlib.util.find_spec("diffusers"):
+            continue
+        earlier = Setting(training=setting.training and setting.backend != "fxfix")
+        if setting != earlier and not counted(sweep, name, earlier):
+            continue
+        result = sweep.measure(name, setting)
+        if result and setting.backend == "fxfix" and not result.is_right and result.outcome != UNBUILT:
+            sweep.measure(name, Setting("aot_eager", setting.training))
+
+
+def counted(sweep: Sweep, name: str, setting: Setting) -> Result | None:
+    """The result, unless there is none, or PyTorch itself cannot compile the model rightly."""
+    result, ours = sweep.get(name, setting), sweep.get(name, Setting(training=setting.training))
+    if not result or not ours or UNBUILT in (result.outcome, ours.outcome):
+        return None
+    baseline = sweep.get(name, Setting("aot_eager", setting.training))
+    return result if ours.is_right or not baseline or baseline.is_right else None
+
+
+def totals(sweep: Sweep, names: Sequence[str]) -> str:
+    rows: list[list[object]] = [["", "Measured", "Right", "Right, with no node outside the graph"]]
+    for setting in sorted(STAGES.values(), key=lambda setting: setting.training):
+        results = [result for name in names if (result := counted(sweep, name, setting))]
+        right, whole = sum(r.is_right for r in results), sum(r.outcome == WHOLE for r in results)
+        shares = [f"{part} ({part / len(results):.1%})" if results else "" for part in (right, whole)]
+        who = "fxfix" if setting.backend == "fxfix" else "plain torchair"
+        rows.append([f"{'Training' if setting.training else 'Inference'}, {who}", len(results), *shares])
+    return markdown(rows)
+
+
+def misses(sweep: Sweep, names: Sequence[str]) -> str:
+    rows = [
+        [name, stage, result.outcome, _code(result.detail)]
+        for stage in ("inference", "training")
+        for name in names
+        if (result := counted(sweep, name, STAGES[stage])) and result.outcome != WHOLE
+    ]
+    return markdown([["Architecture", "In", "Outcome", "Reason, or what left the graph"], *rows]) if rows else "None."
+
+
+def left_out(sweep: Sweep, names: Sequence[str]) -> str:
+    groups = collections.defaultdict(list)
+    for name in names:
+        for stage in ("inference", "training"):
+            result = sweep.get(name, STAGES[stage])
+            if not result and stage == "inference":
+                groups["Not tried"].append(name)
+            elif result and result.outcome == UNBUILT:
+                reason = "No tiny model could be built" if stage == "inference" else "It does not train in eager"
+                groups[reason].append(name)
+            elif result and not counted(sweep, name, STAGES[stage]):
+                groups[f"In {stage}, `aot_eager` on the CPU is not right either"].append(name)
+            elif result and result.unmodelled:
+                groups[f"Counted, but in {stage} some graph's numbers came from PyTorch, not from GE"].append(name)
+    lines = (f"- **{why}** ({len(group)}): {', '.join(group)}." for why, group in sorted(groups.items()))
+    return "\n".join(textwrap.fill(line, 120, subsequent_indent="  ") for line in lines)
+
+
+def table(sweep: Sweep, names: Sequence[str]) -> str:
+    rows = [["Architecture", "Class and inputs", "fxfix", "Plain", "Training, fxfix", "Training, plain"]]
+    for name in names:
+        results = [counted(sweep, name, s) for s in sorted(STAGES.values(), key=lambda setting: setting.training)]
+        if results[0]:
+            rows.append([name, _code(results[0].subject), *(_cell(result) for result in results)])
+    return markdown(rows)
+
+
+def _cell(result: Result | None) -> str:
+    if result and result.outcome in (WHOLE, SPLIT):
+        return f"{result.outcome} ({result.graphs})"
+    return result.outcome if result else ""
+
+
+def _code(text: str) -> str:
+    return f"`{text.replace('`', '')}`" if text else ""
+
+
+def page(sweep: Sweep) -> str:
+    names = sorted(every_name(), key=str.lower)
+    has_diffusers = importlib.util.find_spec("diffusers")
+    diffusers = f" diffusers was {importlib.metadata.version('diffusers')}." if has_diffusers else ""
+    commits = len({result.commit for result in sweep.results.values()})
+    versions = f" The results were gathered over {commits} commits of fxfix, each with its last." if commits > 1 else ""
+    return f"""# Architectures
+
+Whether a tiny model of each architecture in transformers, and of the main ones in diffusers, compiles and gives eager's
+numbers. **Nothing here ran on an NPU.** The tensors were NPU tensors in [the simulator](simulator.md): the real
+torch_npu and torchair built each graph, and fxfix's stand-in for GE, the vendor's graph engine, computed it.
+
+{totals(sweep, names)}
+
+To try your own configuration, run [`fxfix check hf:ORG/NAME`](check.md).
+
+## What was run
+
+`python -m benchmarks.architectures` writes this page. It ran on {conditions()}.{diffusers}{versions}
+
+- There are {len(names)} architectures: each folder of `transformers.models` that has an auto class, and \
+{len(tiny_diffusers.ARCHITECTURES)} classes of
+  diffusers. They are measured in a seeded random order, so a row above with a smaller count is a random sample.
+- Each model comes from its default config, narrowed, with one or two layers, random weights, float32, its default
+  attention, and no cache or dropout. Its inputs have a batch of two, and static shapes. A multimodal model whose
+  other inputs could not be guessed got text alone; the last table names the class and the inputs.
+- The model is compiled with `torch.compile(model, backend=fxfix.backend())`, or with `torchair.get_npu_backend()`. Code
+  between dynamo's graph breaks runs on plain torch_npu with either, and is not counted as a node outside the graph.
+- **Right** is judged against eager on the CPU, as by `fxfix check`. A training step compares every output, the gradient
+  of every weight, and every updated buffer. It has no optimizer.
+- Where fxfix was not right, `aot_eager` was run on the CPU. If that was not right either, the fault is PyTorch's or the
+  model's, and the architecture is left out.
+
+## Misses
+
+{misses(sweep, names)}
+
+## Left out
+
+{left_out(sweep, names)}
+
+## Each architecture
+
+*Whole* is right with no node outside the graph, and *split* is right with some. In brackets is the number of GE graphs.
+An empty cell was not measured.
+
+{table(sweep, names)}
+"""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    Sweep.add_arguments(parser, "architectures.jsonl")
+    parser.add_argument("--stage", choices=STAGES, action="append", help="run only this one; repeat it for more")
+    arguments, known = parser.parse_args(), every_name()
+    if unknown := [name for name in arguments.names if name not in known]:
+        parser.error(f"{unknown[0]!r} is no folder of transformers.models, nor in benchmarks/tiny_diffusers.py")
+    if not importlib.util.find_spec("diffusers"):
+        print("diffusers is not installed, so its architectures are not tried.", file=sys.stderr)
+    sweep = Sweep(arguments, build)
+    sweep.run(lambda: [run_stage(sweep, sweep.share(known), STAGES[stage]) for stage in arguments.stage or STAGES])
+    if not arguments.names:
+        print(totals(sweep, known))
+        if arguments.shard == (0, 1):
+            PAGE.write_text(page(sweep), encoding="utf-8")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
