@@ -136,3 +136,11 @@ def test_the_hook_says_what_it_cannot_do(torchair, config):
         torch.compile(torch.linalg.eigvalsh, backend=backend)(torch.eye(3))
     with pytest.raises(fxfix.Error, match="fallback= needs fxfix.backend"):
         fxfix.torchair_config(fallback=["aten.sigmoid"])
+
+
+def test_a_rewritten_graph_meets_another_targets_faults():
+    x = torch.randn(1, 2, 300)
+    gm = make_fx(lambda x: torch.nn.functional.avg_pool1d(x, 100).roll(1).expm1().double())(x)
+    for_eager, _ = fxfix.rewrite(gm, "A5", compiler="eager")
+    _, report = fxfix.rewrite(for_eager, "A2")
+    assert {"avg_pool_stride", "float64"} <= {event.fault for event in report.events}

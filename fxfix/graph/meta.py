@@ -16,6 +16,7 @@ PLACE = "fxfix_place"
 SETTLED = "fxfix_settled"  # the ladder has had its say
 DECOMPOSED = "fxfix_decomposed"  # inductor's table has had its say
 RETURNED = "fxfix_returned"  # on the output node: how many outputs are the caller's, and not saved for backward
+IS_BACKWARD = "fxfix_is_backward"  # on the output node
 NUMEL = "numel"
 CONSTANTS = "fxfix_constants"  # on the graph: the attribute's name for each constant of a cure
 

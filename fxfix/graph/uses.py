@@ -78,5 +78,7 @@ def mark_saved_outputs(output: Node) -> None:
     """Note how many outputs of AOTAutograd's forward graph are the caller's, while AOTAutograd can still say."""
     context = TracingContext.try_get()
     metadata = context and context.fw_metadata
-    if metadata and any("forward" in name for name in getattr(context, "aot_graph_name", None) or ()):
+    names = getattr(context, "aot_graph_name", None) or ()
+    output.meta[meta.IS_BACKWARD] = any("backward" in name for name in names)
+    if metadata and any("forward" in name for name in names):
         output.meta[meta.RETURNED] = metadata.num_forward + len(metadata.tokens)

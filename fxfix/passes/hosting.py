@@ -3,6 +3,7 @@
 A compiled graph knows tensors by their values. It has one device, no strides, and writes its inputs in any order.
 """
 
+import operator
 from collections import Counter
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fxfix import report
-from fxfix.graph import layout, nodes
+from fxfix.graph import layout, meta, nodes
 from fxfix.graph.nodes import Place
 from fxfix.graph.uses import aliases_of, is_returned
 from fxfix.passes.ladder import event_for
@@ -64,6 +65,19 @@ def host_unsafe_writes(graph: Graph, outputs_share_memory: bool) -> list[Event]:
             nodes.set_place(write, Place.HOST)
             events.append(event_for(write, report.CURED, reason, "the copy is made after the graph has run."))
     return events
+
+
+def host_shared_outputs(graph: Graph) -> None:
+    """Outputs that share memory are made as views afterwards: a compiled graph would give each its own."""
+    output = graph.find_nodes(op="output")[0]
+    returned = [] if output.meta.get(meta.IS_BACKWARD) else list(filter(is_returned, output.all_input_nodes))
+    sharers = Counter(map(nodes.base_node, returned))
+    for node in returned:
+        base = nodes.base_node(node)
+        if base is not node and sharers[base] > 1 and base.op == "call_function":
+            view = node.all_input_nodes[0] if node.target is operator.getitem else node
+            if nodes.place_of(view) is Place.GRAPH:
+                nodes.set_place(view, Place.HOST)
 
 
 def _copied_from(node: Node) -> Node:

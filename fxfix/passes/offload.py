@@ -6,7 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from fxfix.graph import nodes
+from fxfix.graph import meta, nodes
 from fxfix.graph.nodes import Place
 
 aten = torch.ops.aten
@@ -19,7 +19,9 @@ def offload(gm: GraphModule) -> None:
     sent: dict[Node, Node] = {}
 
     def moved(source: Node, device: torch.device) -> Node:
-        return graph.call_function(aten._to_copy.default, (source,), {"device": device})
+        copy = graph.call_function(aten._to_copy.default, (source,), {"device": device})
+        copy.meta[meta.VALUE] = nodes.value_of(source)  # as it was traced
+        return copy
 
     def on_cpu(source: Node) -> Node:
         if nodes.place_of(source) is Place.CPU or _device(source) in (None, _CPU):

@@ -17,12 +17,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from fxfix.graph import layout, meta, nodes
+from fxfix.graph.nodes import Place
 from fxfix.graph.symbols import hoist_sizes, symbols_in
 from fxfix.graph.tracing import add_call, fake_mode_of, faking, fresh
 from fxfix.passes.constants import move_constants_once
 from fxfix.passes.offload import offload
 from fxfix.passes.protocol import Runner
 from fxfix.passes.schedule import is_free, schedule
+from fxfix.patterns.operators import MAX_AXES
 
 aten = torch.ops.aten
 _STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
@@ -156,6 +158,27 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().resolve_neg().contiguous()
 
 
+def _in_order(tensor: Tensor | None, order: list[int], back: list[int]) -> Tensor | None:
+    if tensor is None or tensor.dim() != len(order):  # some kernels' private outputs are not as traced
+        return tensor
+    stored = tensor.permute(order)
+    return tensor if stored.is_contiguous() else stored.contiguous().permute(back)
+
+
+def _restore_strides(graph: Graph) -> None:
+    """An NPU kernel may lay its result out otherwise than its fake kernel, and later views and graphs count on that."""
+    for node in list(graph.nodes):
+        maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+        is_kernel = isinstance(maker.target, torch._ops.OpOverload) and not nodes.written_nodes(maker)
+        if not is_kernel or nodes.viewed_node(node) or nodes.place_of(node) is Place.CPU:
+            continue
+        value, order = nodes.value_of(node), _order(node)
+        if 1 < len(order) <= MAX_AXES and nodes.is_on_npu(value) and layout.is_dense_in(value, order):
+            with graph.inserting_after(node):
+                restored = graph.call_function(_in_order, (node, order, layout.inverse(order)))
+            node.replace_all_uses_with(restored, lambda user: user.target is not _in_order)
+
+
 class _Runner:
     """Builds the outer graph, stage by stage."""
 
@@ -191,6 +214,7 @@ class _Runner:
         runner = GraphModule(self._gm, self._graph)
         move_constants_once(runner)
         offload(runner)
+        _restore_strides(runner.graph)
         runner.recompile()
         return runner
 

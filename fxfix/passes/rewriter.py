@@ -123,6 +123,7 @@ class Rewriter:
         self._note(hosting.host_unsafe_writes(graph, outputs_share_memory=values_only))
         if values_only:
             self._note(hosting.host_cpu_work(graph))
+            hosting.host_shared_outputs(graph)
         elif not self.is_whole:  # then its inputs are dense copies
             self._note(hosting.read_storage_at_its_base(graph))
         while not self.is_whole and (readers := hosting.wasteful_readers(graph)):

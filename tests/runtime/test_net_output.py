@@ -89,9 +89,10 @@ def test_a_broken_library_that_lists_no_operators_puts_only_custom_ones_outside(
     assert DEQUANT in result.outside and "Mul" in result.ge_types
 
 
-def test_with_no_custom_operator_the_error_stands():
-    def refuse(graph):
-        raise RuntimeError(MESSAGES[0])
-
-    with pytest.raises(RuntimeError, match="(?s)NetOutput.*verify=True"):
-        run(lambda x: x.sin(), [torch.ones(3)], chip={"refuse": refuse})
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_operator_of_pytorchs_own_is_found_too(dynamic):
+    """GE checks static graphs only, so in a dynamic one fxfix's own check of the first call sees it."""
+    chip = {"compute": {"Sin": lambda original, x: original(x)[None]}}
+    inputs = [torch.randn(3, 4)]
+    result = run(lambda x: (x.cos().sin() * 2, x.exp()), inputs, chip=chip, whole=False, dynamic=dynamic)
+    assert result.outside == ["aten.sin.default"] and "another shape or dtype" in str(result.report)

@@ -282,3 +282,23 @@ def test_a_failing_inductor_lowering_forward_and_backward(monkeypatch, verify):
         function = lambda x: (x.sin() * 2).cos() if verify else x.sin() * 2  # noqa: E731
         result = run(function, [torch.randn(5, requires_grad=True)], compiler="inductor", verify=verify, whole=False)
     assert result.outside == ["aten.cos.default"] * (2 if verify else 1)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "The Inner error is reported as above. The process exits for this inner error, op type: Sin",
+        *(f"{name}, op type: Sin" for name in ("SUSPECT MEM ERROR", "HCCS LINK ERROR", "HCCL OP RETRY FAILED")),
+        "SUSPECT REMOTE ERROR, op type: Sin",
+    ],
+)
+def test_a_dead_task_queue_is_never_retried(message):
+    attempts = []
+
+    def refuse(graph):
+        attempts.append(graph)
+        raise RuntimeError(message)
+
+    with pytest.raises(RuntimeError, match=message[:15]):
+        run(lambda x: x.sin() + 1, [torch.ones(3)], chip={"refuse": refuse})
+    assert len(attempts) == 1

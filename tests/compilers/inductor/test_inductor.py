@@ -212,3 +212,30 @@ def test_the_cure_for_scatter_takes_any_axis_and_a_smaller_index():
     inputs = [torch.randn(3, 4, 5, requires_grad=True), torch.randn(4, 3, 4), index]
     for dynamic in (False, True):
         assert run(scatters, inputs, compiler="eager", dynamic=dynamic, enable=["scatter_decomposition"]).faults
+
+
+def test_a_failure_of_the_first_call_is_recovered_from_and_a_warm_call_is_inductors_own(monkeypatch):
+    from torch._inductor import compile_fx
+
+    generate, codes = compile_fx.compile_fx_inner, []
+
+    def failing_late(gm, *args, **kwargs):
+        is_broken = bool(gm.graph.find_nodes(op="call_function", target=aten.cos.default))
+        code = generate(gm, *args, **kwargs)
+        launch = code.current_callable
+
+        def fail(inputs):
+            launch(inputs)  # as on a chip, earlier kernels have run, and reused the memory of saved tensors
+            raise RuntimeError("ub overflow")
+
+        code.current_callable = fail if is_broken else launch
+        codes.append((code, launch))
+        return code
+
+    monkeypatch.setattr(compile_fx, "compile_fx_inner", failing_late)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        inputs = [[torch.randn(5, requires_grad=True)] for _ in range(2)]
+        result = run(lambda x: (x @ torch.eye(5)).sin(), *inputs, compiler="inductor", whole=False)
+    assert result.outside == ["aten.cos.default"]
+    forward, launch = codes[0]
+    assert forward.current_callable is launch
