@@ -102,6 +102,14 @@ def _unfold_grad(call: Any, target: Target) -> Refusal | None:
     return None
 
 
+@_rule("aclnnInplaceCopy")
+def _copy_that_casts(call: Any, target: Target) -> Refusal | None:
+    """ops-math/conversion/view_copy: a copy between two dtypes goes through the Cast operator."""
+    if call.src.dtype == call.selfRef.dtype:
+        return None
+    return refusal("aclnnCast", (call.src, 0, call.selfRef), target)
+
+
 @_rule("aclnnMatmul")
 def _matmul_rank(call: Any, target: Target) -> Refusal | None:
     """ops-nn/matmul/mat_mul_v3/op_host/op_api/aclnn_matmul.cpp"""

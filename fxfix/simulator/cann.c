@@ -11,18 +11,25 @@
 #include <string.h>
 #include <time.h>
 
-enum { NO_CONTEXT = 107002, INVALID_DEVICE = 107001, NOT_SUPPORTED = 207000, NO_MEMORY = 207001, HCCL_NOT_SUPPORTED = 5 };
+enum { INVALID_DEVICE = 107001, NO_CONTEXT = 107002, STREAM_IS_CAPTURED = 107027 };
+enum { NOT_SUPPORTED = 207000, NO_MEMORY = 207001, HCCL_NOT_SUPPORTED = 5 };
 
 static char chip[64], release[64];
 static int device = -1;
 static int (*on_call)(const char *description);
+static int (*on_graph)(int event, int graph);
+static int captured; /* the number of the graph that is being captured, or 0 */
 static __thread char last_error[1024];
 
-void fxfix_configure(const char *chip_name, const char *release_name, int (*callback)(const char *)) {
+void fxfix_configure(const char *chip_name, const char *release_name, int (*call)(const char *), int (*graph)(int, int)) {
     snprintf(chip, sizeof chip, "%s", chip_name);
     snprintf(release, sizeof release, "%s", release_name);
-    on_call = callback;
+    on_call = call;
+    on_graph = graph;
 }
+
+/* A graph may be destroyed after Python has gone. */
+void fxfix_stop_replays(void) { on_graph = NULL; }
 
 void fxfix_set_error(const char *text) { snprintf(last_error, sizeof last_error, "%s", text); }
 
@@ -50,6 +57,14 @@ int aclrtGetCurrentContext(void **context) { *context = &device; return 0; }
 int aclrtGetPrimaryCtxState(int index, uint32_t *flags, int *active) { *active = device >= 0; return 0; }
 size_t aclGetCompileoptSize(int option) { return sizeof "disable"; }
 int aclGetCompileopt(int option, char *out, size_t room) { snprintf(out, room, "disable"); return 0; }
+
+int aclrtDeviceGetUuid(int index, char *uuid) { memset(uuid, 0, 16); return 0; }
+
+/* Nominal figures, the same for every chip: matrix cores, vector cores, and bytes of cache. */
+int aclGetDeviceCapability(uint32_t index, int which, int64_t *value) {
+    *value = which == 0 ? 24 : which == 1 ? 48 : 192 << 20;
+    return 0;
+}
 
 int aclrtSetDevice(int index) {
     if (index != 0) return fail(INVALID_DEVICE, "fxfix's simulator has one device, npu:0.");
@@ -86,13 +101,26 @@ ALLOCATE(aclrtMalloc) ALLOCATE(aclrtMallocAlign32) ALLOCATE(aclrtMallocWithCfg)
 ALLOCATE(aclrtMallocHost) ALLOCATE(aclrtMallocHostWithCfg)
 int aclrtFree(void *memory) { return deallocate(memory); }
 int aclrtFreeHost(void *memory) { return deallocate(memory); }
-#define COPY(name) int name(void *to, size_t room, void *from, size_t size) { memmove(to, from, size); return 0; }
-COPY(aclrtMemcpy) COPY(aclrtMemcpyAsync) COPY(aclrtMemcpyAsyncWithCondition)
-#define FILL(name) int name(void *to, size_t room, int byte, size_t size) { memset(to, byte, size); return 0; }
-FILL(aclrtMemset) FILL(aclrtMemsetAsync)
 
+/* What is captured does not happen until a replay, and Python replays whole operators. */
+static int copy(void *to, const void *from, size_t size) {
+    if (!captured) memmove(to, from, size);
+    return 0;
+}
+
+static int synchronize(void) {
+    return captured ? fail(STREAM_IS_CAPTURED, "The stream is captured, so the host cannot wait for it.") : 0;
+}
+
+int aclrtMemcpy(void *to, size_t room, void *from, size_t size) { return captured ? synchronize() : copy(to, from, size); }
+#define COPY(name) int name(void *to, size_t room, void *from, size_t size) { return copy(to, from, size); }
+COPY(aclrtMemcpyAsync) COPY(aclrtMemcpyAsyncWithCondition)
+#define FILL(name) int name(void *to, size_t room, int byte, size_t size) { \
+    if (!captured) memset(to, byte, size); \
+    return 0; }
+FILL(aclrtMemset) FILL(aclrtMemsetAsync)
 #define COPY_BATCH(name) int name(void **to, size_t *room, void **from, size_t *sizes, size_t count) { \
-    for (size_t i = 0; i < count; i++) memmove(to[i], from[i], sizes[i]); \
+    for (size_t i = 0; i < count; i++) copy(to[i], from[i], sizes[i]); \
     return 0; }
 COPY_BATCH(aclrtMemcpyBatch) COPY_BATCH(aclrtMemcpyBatchAsync)
 
@@ -114,12 +142,43 @@ int aclrtRecordEvent(double *event) {
     return 0;
 }
 
+int aclrtSynchronizeStream(void) { return synchronize(); }
+int aclrtSynchronizeStreamWithTimeout(void) { return synchronize(); }
+
+/* Graph capture. A graph's handle is its number, and a capture takes in every stream. */
+
+enum { BEGIN, END, REPLAY, DESTROY };
+static int tell(int event, intptr_t graph) { return on_graph ? on_graph(event, graph) : 0; }
+
+int aclmdlRICaptureBegin(void) {
+    static int count;
+    if (captured) return fail(NOT_SUPPORTED, "fxfix's simulator captures one graph at a time.");
+    return tell(BEGIN, captured = ++count);
+}
+
+int aclmdlRICaptureEnd(void *stream, intptr_t *graph) {
+    *graph = captured;
+    captured = 0;
+    return tell(END, *graph);
+}
+
+int aclmdlRICaptureGetInfo(void *stream, int *is_active, intptr_t *graph) {
+    *is_active = captured != 0;
+    if (graph) *graph = captured;
+    return 0;
+}
+
+int aclmdlRIGetId(intptr_t graph, uint32_t *id) { *id = graph; return 0; }
+int aclmdlRIExecuteAsync(intptr_t graph) { return tell(REPLAY, graph); }
+int aclmdlRIDestroy(intptr_t graph) { return tell(DESTROY, graph); }
+
 /* What is not simulated fails, as success would leave its results unwritten. */
 
 #define REFUSE(name, code, text) int name(void) { return fail(code, text); }
 #define COLLECTIVE(name) REFUSE(name, HCCL_NOT_SUPPORTED, \
     "fxfix's simulator has one device and no HCCL. Run one process, or use the gloo backend on CPU tensors.")
-REFUSE(aclmdlRICaptureBegin, NOT_SUPPORTED, "fxfix's simulator cannot capture and replay a graph of kernel launches.")
+REFUSE(aclmdlRICaptureTaskUpdateBegin, NOT_SUPPORTED, "fxfix's simulator cannot update a captured graph.")
+REFUSE(aclmdlRICondHandleCreate, NOT_SUPPORTED, "fxfix's simulator cannot capture a conditional graph.")
 REFUSE(aclrtReserveMemAddress, NOT_SUPPORTED, "fxfix's simulator has no expandable segments.")
 
 /* The arguments of kernels. Each is kept as JSON, in a list of those that this thread has made and not destroyed. */

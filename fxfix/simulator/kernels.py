@@ -6,7 +6,7 @@ import ctypes
 import functools
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from fxfix.limits.refusals import Refusal, Tensor
 from fxfix.target import Target
 
 CPU_FALLBACK = "torch_npu's CPU fallback"
-_INTERNAL_ERROR = 561000
+INTERNAL_ERROR = 561000
 # aclDataType
 _DTYPES = {
     **dict(enumerate(["float32", "float16", "int8", "int32", "uint8"])),
@@ -59,12 +59,12 @@ class Watch:
 class Running:
     """An operator inside torch_npu's code. It lacks values from when it first calls a kernel, which computes none."""
 
-    __slots__ = ("lacks_values", "name", "originals", "sized_by_values", "written")
+    __slots__ = ("copied_to_host", "lacks_values", "name", "originals", "sized_by_values", "written")
 
-    def __init__(self, name: str, written: list[torch.Tensor]) -> None:
-        self.name, self.written = name, written
-        self.lacks_values = self.sized_by_values = False
-        self.originals: list[torch.Tensor] | None = None
+    def __init__(self, name: str, written: Sequence[torch.Tensor] = (), *, lacks_values: bool) -> None:
+        self.name, self.written, self.lacks_values = name, written, lacks_values
+        self.sized_by_values = self.copied_to_host = False
+        self.originals: list[torch.Tensor] | None = None  # `written`, before any other operator wrote to it
 
 
 class _Thread(threading.local):
@@ -74,8 +74,8 @@ class _Thread(threading.local):
 
 thread = _Thread()
 _watches: tuple[Watch, ...] = ()
-_watches_lock = threading.Lock()
-_callbacks = []  # C holds only their addresses
+_watches_lock = threading.RLock()
+_callbacks: list[Any] = []  # C holds only their addresses
 
 
 @contextlib.contextmanager
@@ -110,6 +110,11 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def for_c(function: Callable[..., int], *parameters: Any) -> Any:
+    _callbacks.append(ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(hidden_from_dynamo(function)))
+    return _callbacks[-1]
+
+
 def callback(library: ctypes.CDLL, target: Target) -> Any:
     """What cann.c calls for each kernel, with a description in JSON. It returns CANN's error code."""
 
@@ -130,19 +135,18 @@ def callback(library: ctypes.CDLL, target: Target) -> Any:
             if running:
                 running.lacks_values = True
             elif not refusal:
-                refusal = Refusal(_INTERNAL_ERROR, _unclaimed(kernel))
+                refusal = Refusal(INTERNAL_ERROR, _unclaimed(kernel))
             if _watches:
                 record(KernelCall(kernel, running.name if running else "", arguments, refusal and refusal.text))
         except BaseException as error:
             thread.interruption = error
-            refusal = Refusal(_INTERNAL_ERROR, f"fxfix's simulator was interrupted by {error!r}.")
+            refusal = Refusal(INTERNAL_ERROR, f"fxfix's simulator was interrupted by {error!r}.")
         if refusal is None:
             return 0
         library.fxfix_set_error(refusal.text.encode())
         return refusal.code
 
-    _callbacks.append(ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(hidden_from_dynamo(on_call)))
-    return _callbacks[-1]
+    return for_c(on_call, ctypes.c_char_p)
 
 
 def _argument(word: Any) -> Any:

@@ -3,6 +3,7 @@
 torch is imported late, because with torch_npu installed and no CANN, a plain `import torch` fails.
 """
 
+import atexit
 import contextlib
 import hashlib
 import importlib
@@ -197,14 +198,15 @@ def _trial(root: str, libraries: str) -> None:
 
 def _load(root: Path, libraries: Path, simulation: Simulation, compute: bool) -> None:
     torch = _import_torch()
-    from fxfix.simulator import ge, kernels, memory
+    from fxfix.simulator import capture, ge, kernels, memory
 
     target = simulation.target
     os.environ["TASK_QUEUE_ENABLE"] = "0"  # a kernel must be called on its operator's thread, and before it returns
     library = cann.load(libraries)
-    on_call = kernels.callback(library, target) if compute else None
-    library.fxfix_configure(simulation.chip.encode(), str(target.release).encode(), on_call)
+    callbacks = (kernels.callback(library, target), capture.callback(library)) if compute else (None, None)
+    library.fxfix_configure(simulation.chip.encode(), str(target.release).encode(), *callbacks)
     _import_torch_npu(torch, root)
+    atexit.register(library.fxfix_stop_replays)
     if compute:
         from fxfix.simulator import operators
 

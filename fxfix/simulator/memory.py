@@ -7,8 +7,8 @@ import torch
 CPU = torch.device("cpu")
 
 
-def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory as a CPU tensor, which keeps it alive. A CPU tensor is returned as it is."""
+def on_host(tensor: torch.Tensor, owns: bool = True) -> torch.Tensor:
+    """The same memory as a CPU tensor, which keeps it alive if it `owns` it. A CPU tensor is returned as it is."""
     if tensor.is_cpu:
         return tensor
     storage = tensor.untyped_storage()
@@ -18,7 +18,7 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     if not address:
         raise RuntimeError("The tensor has a non-zero number of elements, but its data is not allocated yet.")
     memory: Any = torch._C._construct_storage_from_data_pointer(address, CPU, size)
-    memory.owner = storage
+    memory.owner = storage if owns else None
     view = torch.empty(0, dtype=tensor.dtype, device=CPU)
     view.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
     if tensor.is_conj():

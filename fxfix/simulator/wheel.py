@@ -132,6 +132,8 @@ def _unpack(wheel: Path, destination: Path, native: bool) -> Path:
             archive.extractall(staged, [name for name in archive.namelist() if not re.search(unused, name)])
             if not torchair_folder(staged).is_dir():
                 raise CompilerUnavailable(f"{wheel} is not a torch_npu wheel: it does not hold {_TORCHAIR}.")
+            if native and sys.dont_write_bytecode:  # or every start would compile thousands of files again
+                subprocess.run([sys.executable, "-I", "-S", "-m", "compileall", "-qq", staged], capture_output=True)
             staged.rename(destination)
     except (OSError, zipfile.BadZipFile) as error:
         if not torchair_folder(destination).is_dir():  # else another process got there first

@@ -1,0 +1,190 @@
+"""Compute what an operator gives, on the CPU, into the results that torch_npu has allocated."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from fxfix.simulator import values
+from fxfix.simulator.kernels import thread
+from fxfix.simulator.memory import CPU, on_host, to_device
+from fxfix.simulator.values import NotModelled
+
+COMPOSITE = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
+_C: Any = torch._C
+_ON = _C.DispatchKeySet(_C.DispatchKey.BackendSelect) | _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)
+_OFF = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU) | _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
+
+
+def has_kernel(name: str, *keys: str) -> bool:
+    return any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
+
+
+class PlainDispatch:
+    """Dispatch as a new thread does, but with no gradients: no autocast, no transforms, no operator under way."""
+
+    def __enter__(self) -> None:
+        self._keys = _C._ForceDispatchKeyGuard(_ON, _OFF)
+        self._keys.__enter__()
+        self._had_gradients = torch.is_grad_enabled()
+        _C._set_grad_enabled(False)
+        self._running, thread.running = thread.running, None
+
+    def __exit__(self, *error: object) -> None:
+        thread.running = self._running
+        _C._set_grad_enabled(self._had_gradients)
+        self._keys.__exit__(*error)
+
+
+class Computation:
+    """One operator's values: from `values` if they are there, or else from PyTorch's CPU kernel."""
+
+    def __init__(self, op: OpOverload, family: str) -> None:
+        self.op, self.family, self.name = op, family, str(op)
+        schema = op._schema
+        parameters = list(enumerate(schema.arguments))
+        self.sized_by_values = torch.Tag.dynamic_output_shape in op.tags
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags or "Generator" in str(schema)
+        self._written = [(i, p.name) for i, p in parameters if p.alias_info and p.alias_info.is_write]
+        self._tensor_places = [i for i, p in parameters if str(p.type) == "Tensor" and not p.kwarg_only]
+        self._takes_numbers = _C._should_allow_numbers_as_tensors(schema.name.partition("::")[2])
+        self._has_cpu_kernel = has_kernel(op.name(), "CPU", *COMPOSITE)
+        # Pooling kernels keep their indices in int32, where the CPU's backward wants int64.
+        self._indices_place = next((i for i, p in parameters if p.name == "indices" and "_backward" in self.name), None)
+
+    def written(self, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+        if not self._written:
+            return []
+        return list(_tensors([args[i] if i < len(args) else kwargs.get(name) for i, name in self._written]))
+
+    def boxed(self, args: Args) -> Args:
+        """Python is handed a wrapped number as a plain one, and a boxed call wants a tensor of the result's dtype."""
+        for place in self._tensor_places:
+            if place < len(args) and isinstance(number := args[place], int | float | complex):
+                like = next((each for each in _tensors(args) if each.dtype != torch.bool), False)
+                exact = torch.scalar_tensor(number, dtype=_widest(number), device=CPU)
+                args = (*args[:place], exact.to(torch.result_type(like, number)), *args[place + 1 :])
+        return args
+
+    def compute(self, args: Args, kwargs: Kwargs, may_resize: bool = False) -> Any:
+        """The results, on the CPU. The arguments that the operator writes to are written."""
+        host_args = [each_on_host(each) for each in (args if self._takes_numbers else self.boxed(args))]
+        host_kwargs = {name: each_on_host(each) for name, each in kwargs.items()}
+        if function := values.values_for(self.op, self.family):
+            return function(*host_args, **host_kwargs)
+        if not self._has_cpu_kernel:
+            raise self._no_values("")
+        if self._indices_place is not None and host_args[self._indices_place].dtype == torch.int32:
+            host_args[self._indices_place] = host_args[self._indices_place].long()
+        # A view of the device's memory cannot grow, and the CPU may want another size than torch_npu gave.
+        outs = {name: kwargs[name] for _, name in self._written if isinstance(kwargs.get(name), torch.Tensor)}
+        host_kwargs.update({name: torch.empty(0, dtype=out.dtype, device=CPU) for name, out in outs.items()})
+        try:
+            computed = self.op(*host_args, **host_kwargs)
+        except NotImplementedError as error:
+            computed = self._in_wider_dtypes(host_args, host_kwargs, error)
+        for name, out in outs.items():
+            self._fill(out, host_kwargs[name], may_resize or not out.numel())
+        return computed
+
+    def _in_wider_dtypes(self, args: Args, kwargs: Kwargs, error: Exception) -> Any:
+        """The chip has kernels for some dtypes that the CPU lacks, such as half in an FFT or bool in `abs`."""
+        wide_args, wide_kwargs = _widened(args), {name: _widened(each) for name, each in kwargs.items()}
+        with contextlib.suppress(NotImplementedError):
+            computed = self.op(*wide_args, **wide_kwargs)
+            for narrow, wide in zip(self.written(args, kwargs), self.written(wide_args, wide_kwargs), strict=True):
+                (narrow if narrow.numel() else narrow.resize_(wide.shape)).copy_(wide)
+            return computed
+        raise self._no_values(f" with these arguments ({str(error).partition('. ')[0]})") from error
+
+    def _no_values(self, detail: str) -> NotModelled:
+        return NotModelled(
+            f"fxfix's simulator has no values for {self.name}{detail}. Give it a function of CPU tensors, with the "
+            f"operator's own arguments: fxfix.simulate().add_values(torch.ops.{self.name}, function)."
+        )
+
+    def filled(self, result: Any, computed: Any, written: Sequence[torch.Tensor], may_resize: bool = False) -> Any:
+        """Copy the values into torch_npu's results. One that the values leave out has no meaning, and is zeroed."""
+        if isinstance(result, torch.Tensor):
+            if not any(result is each for each in written):
+                self._fill(result, computed[0] if isinstance(computed, list | tuple) else computed, may_resize)
+            return result
+        if isinstance(result, list | tuple):
+            parts = [*(computed if isinstance(computed, list | tuple) else [computed]), *[None] * len(result)]
+            return type(result)(self.filled(*pair, written, may_resize) for pair in zip(result, parts, strict=False))
+        return result if result is None or computed is None else computed
+
+    def _fill(self, result: torch.Tensor, value: torch.Tensor | None, may_resize: bool) -> None:
+        if value is not None and result.shape != value.shape:
+            if may_resize:
+                result.resize_(value.shape)
+            elif result.numel() == value.numel():
+                value = value.reshape(result.shape)
+            elif not result.numel() or not value.numel() or (result.shape == (1,) and self.op.namespace == "npu"):
+                value = None  # one side or the other has a placeholder for what only its backward reads
+            else:
+                raise NotModelled(
+                    f"torch_npu gives {self.name} a result of shape {list(result.shape)}, but the values that "
+                    f"fxfix's simulator has for it have shape {list(value.shape)}."
+                )
+        if value is None:
+            on_host(result).zero_()
+        else:
+            on_host(result).copy_(value)
+
+    def as_results(self, computed: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Values as results on the NPU, where torch_npu has allocated none. An alias is the argument itself."""
+        schema = self.op._schema
+        given = {**dict(zip((p.name for p in schema.arguments), args, strict=False)), **kwargs}
+        aliases = {str(p.alias_info.before_set): given.get(p.name) for p in schema.arguments if p.alias_info}
+        parts = [computed] if len(schema.returns) == 1 else computed or [None] * len(schema.returns)
+        results = [
+            aliases[str(returned.alias_info.before_set)] if returned.alias_info else _each_to_device(part)
+            for returned, part in zip(schema.returns, parts, strict=False)
+        ]
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def each_on_host(value: Any, owns: bool = True) -> Any:
+    if isinstance(value, torch.Tensor):
+        return on_host(value, owns)
+    if isinstance(value, list | tuple):
+        return [each_on_host(each, owns) for each in value]
+    if isinstance(value, torch.device):
+        return CPU
+    return None if isinstance(value, torch.Generator) else value
+
+
+def _each_to_device(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_each_to_device(each) for each in value]
+    return to_device(value) if isinstance(value, torch.Tensor) else value
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _tensors(each)
+
+
+def _widest(number: complex) -> torch.dtype:
+    if isinstance(number, int):
+        return torch.int64 if number < 2**63 else torch.uint64
+    return torch.float64 if isinstance(number, float) else torch.complex128
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_widened(each) for each in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.is_floating_point() or value.is_complex():
+        return value.to(torch.complex128 if value.is_complex() else torch.float64)
+    return value.long()
