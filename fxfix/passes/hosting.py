@@ -17,6 +17,7 @@ from fxfix.graph.nodes import Place
 from fxfix.graph.uses import aliases_of, is_returned
 from fxfix.passes.ladder import event_for
 from fxfix.patterns import memory
+from fxfix.patterns.arguments import SYMBOLIC
 from fxfix.patterns.operators import copied_argument
 from fxfix.report import Event
 
@@ -26,6 +27,11 @@ _CONSTANTS = (aten.lift_fresh_copy.default, aten.scalar_tensor.default)
 
 def _compiled(graph: Graph) -> list[Node]:
     return [node for node in nodes.calls(graph) if nodes.place_of(node) is Place.GRAPH]
+
+
+def has_opaque_inputs(graph: Graph) -> bool:
+    values = map(nodes.value_of, graph.find_nodes(op="placeholder"))
+    return not all(isinstance(value, (Tensor, *SYMBOLIC)) for value in values)
 
 
 def host_cpu_work(graph: Graph) -> list[Event]:

@@ -4,6 +4,7 @@ Their own backend drives AOTAutograd, which keeps frozen parameters, gears and i
 where that backend asks for a compiler, and so sees whole forward and backward graphs.
 """
 
+import contextlib
 import copy
 import functools
 import importlib
@@ -11,10 +12,12 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fxfix.compilers.adapter import Job, boxed, unboxed
 from fxfix.compilers.torchair.conversion import Conversions
@@ -164,9 +167,18 @@ def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], job: Job) -> R
     def get_compiler(original: Any, compiler_config: Any) -> _Interposed:
         return _Interposed(original(compiler_config), compiler_config, job)
 
-    with hooked(importlib.import_module(f"{name}.npu_fx_compiler"), "get_compiler", get_compiler):
+    module = importlib.import_module(f"{name}.npu_fx_compiler")
+    with hooked(module, "get_compiler", get_compiler), _without_misplaced_marks(module, example_inputs, job):
         runner: Runner = backend(gm, list(example_inputs), **settings)
     return runner
+
+
+def _without_misplaced_marks(module: Any, example_inputs: Sequence[Any], job: Job) -> AbstractContextManager[None]:
+    """torchair copies its inputs' marks by position, but a DTensor reaches the graph as several inputs."""
+    if not any(map(is_traceable_wrapper_subclass, example_inputs)) or not hasattr(module, "_get_inputs_custom_attr"):
+        return contextlib.nullcontext()
+    job.recorder.note("A graph has tensor subclasses among its inputs, so gears and static addresses do not reach it.")
+    return hooked(module, "_get_inputs_custom_attr", lambda original, inputs: {})
 
 
 @functools.cache
