@@ -32,57 +32,13 @@ _LONGEST_FILTER_SIDE = {"Conv2D": 511, "Conv2DTranspose": 255}
 
 # The inputs that must share a dtype, where the prototype says so and nothing promotes. This is the least sure kind of
 # refusal: GE checks each input alone, and may insert a cast.
-_ALL_ALIKE = [
-    "Assign",
-    "Pack",
-    "Complex",
-    "Sub",
-    "Maximum",
-    "Minimum",
-    "FloorMod",
-    "Mod",
-    "FloorDiv",
-    "TruncateDiv",
-    "Equal",
-    "NotEqual",
-    "Greater",
-    "GreaterEqual",
-    "LessEqual",
-    "LogicalAnd",
-    "LogicalOr",
-    "BitwiseAnd",
-    "BitwiseOr",
-    "RightShift",
-    "RealDiv",
-    "Div",
-    "Axpy",
-    "Lerp",
-    "ClipByValueV2",
-    "PRelu",
-    "PReluGrad",
-    "ReluGrad",
-    "ThresholdGradV2D",
-    "LeakyReluGrad",
-    "SigmoidGrad",
-    "TanhGrad",
-    "GeluGrad",
-    "HardtanhGrad",
-    "HardSwishGrad",
-    "HardSigmoidGrad",
-    "LogSigmoidGrad",
-    "EluGradV2",
-    "GLUGrad",
-    "SoftmaxGrad",
-    "LogSoftmaxGrad",
-    "ReduceStdWithMean",
-    "BatchMatMul",
-    "GridSampler2D",
-    "GridSampler3D",
-    "GridSampler2DGrad",
-    "GroupNorm",
-    "MseLoss",
-    "MseLossGrad",
-]
+_ALL_ALIKE = """
+    Assign Pack Complex Sub Maximum Minimum FloorMod Mod FloorDiv TruncateDiv Equal NotEqual Greater GreaterEqual
+    LessEqual LogicalAnd LogicalOr BitwiseAnd BitwiseOr RightShift RealDiv Div Axpy Lerp ClipByValueV2 PRelu PReluGrad
+    ReluGrad ThresholdGradV2D LeakyReluGrad SigmoidGrad TanhGrad GeluGrad HardtanhGrad HardSwishGrad HardSigmoidGrad
+    LogSigmoidGrad EluGradV2 GLUGrad SoftmaxGrad LogSoftmaxGrad ReduceStdWithMean BatchMatMul GridSampler2D
+    GridSampler3D GridSampler2DGrad GroupNorm MseLoss MseLossGrad
+"""
 _ALIKE = {
     "ConcatV2": "x",
     "ViewCopy": "dst src",
@@ -167,8 +123,8 @@ def refused_dtypes(op_type: str, dtypes: Mapping[str, str], may_be_sizes: bool =
 
 @functools.lru_cache(maxsize=4096)
 def _refused_dtypes(op_type: str, dtypes: tuple[tuple[str, str], ...], may_be_sizes: bool) -> str | None:
-    names = _ALIKE.get(op_type, "").split()
-    alike = {d for name, d in dtypes if op_type in _ALL_ALIKE or name in names or name.rstrip("0123456789") in names}
+    names = [name for name, _ in dtypes] if op_type in _ALL_ALIKE.split() else _ALIKE.get(op_type, "").split()
+    alike = {dtype for name, dtype in dtypes if name in names or name.rstrip("0123456789") in names}
     if len(alike) > 1 and not (may_be_sizes and alike == {"int32", "int64"}):
         return f"{op_type} does not take {' and '.join(sorted(alike))} together"
     if op_type in _RUN_BEYOND_THEIR_LISTS:

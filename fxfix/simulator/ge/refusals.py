@@ -11,27 +11,11 @@ from fxfix.simulator.ge.proto import ATTRIBUTE_DTYPE, GE_NAME, INPUTS, Operator,
 
 _GIVE_BOOL = {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "IsInf"}
 _DTYPE_ATTRIBUTE = {"Cast": "dst_type", "Bitcast": "type", "Shape": "dtype", "Empty": "dtype"}
-_LIKE_INPUT = {
-    **dict.fromkeys(["Fill", "SelectV2"], 1),
-    **dict.fromkeys(
-        ["Identity", "TensorMove", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "BroadcastTo", "Expand"], 0
-    ),
-    **dict.fromkeys(
-        [
-            "StridedSliceV2",
-            "AsStrided",
-            "Gather",
-            "GatherV2",
-            "ConcatV2",
-            "Pack",
-            "Sub",
-            "Neg",
-            "ReduceSum",
-            "ReduceMean",
-        ],
-        0,
-    ),
-}
+_KEEP_DTYPE = """
+    Identity TensorMove Reshape Transpose Squeeze Unsqueeze BroadcastTo Expand StridedSliceV2 AsStrided Gather GatherV2
+    ConcatV2 Pack Sub Neg ReduceSum ReduceMean
+"""
+_LIKE_INPUT = {"Fill": 1, "SelectV2": 1, **dict.fromkeys(_KEEP_DTYPE.split(), 0)}
 
 
 class Refused(RuntimeError):

@@ -2,45 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from fxfix.simulator.ge.operators.registry import Attributes, Function, define, defines, in_float32, widened
 
-UNARY: dict[str, Callable[[Tensor], Tensor]] = {
-    **{
-        name: getattr(torch, name.lower())
-        for name in [
-            "Abs",
-            "Acos",
-            "Acosh",
-            "Asin",
-            "Asinh",
-            "Atan",
-            "Atanh",
-            "Ceil",
-            "Cos",
-            "Cosh",
-            "Erf",
-            "Erfc",
-            "Erfinv",
-            "Expm1",
-            "Floor",
-            "Log1p",
-            "Neg",
-            "Reciprocal",
-            "Round",
-            "Rsqrt",
-            "Sigmoid",
-            "Sin",
-            "Sinh",
-            "Sqrt",
-            "Tan",
-            "Tanh",
-        ]
-    },
+_AS_IN_TORCH = """
+    Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Erfinv Expm1 Floor Log1p Neg Reciprocal Round Rsqrt
+    Sigmoid Sin Sinh Sqrt Tan Tanh
+"""
+_UNARY: dict[str, Function] = {
+    **{name: getattr(torch, name.lower()) for name in _AS_IN_TORCH.split()},
     "Sign": torch.sgn,
     "Invert": torch.bitwise_not,
     "LogicalNot": torch.logical_not,
@@ -83,7 +56,7 @@ def _promoted(*inputs: Tensor | None) -> list[Tensor]:
     return [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in tensors]
 
 
-for _name, _function in UNARY.items():
+for _name, _function in _UNARY.items():
     define(_name, in_float32(lambda a, x, function=_function: function(x)))
 for _name, _function in _BINARY.items():
     define(_name, lambda a, x, y, function=_function: function(x, y))

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfix.simulator.ge.operators.elementwise import UNARY
 from fxfix.simulator.ge.operators.registry import Attributes, Function, define, defines, in_float32, one, require
 
 
@@ -30,28 +29,9 @@ def _for_each(function: Function) -> Function:
     return apply
 
 
+_AS_IN_TORCH = "Abs Acos Asin Atan Cos Cosh Erf Erfc Exp Expm1 Log Log10 Log1p Log2 Sigmoid Sin Sinh Tan Tanh"
 _FUNCTIONS: dict[str, Function] = {
-    **{
-        name: UNARY[name]
-        for name in [
-            "Abs",
-            "Cos",
-            "Cosh",
-            "Erf",
-            "Erfc",
-            "Expm1",
-            "Log1p",
-            "Neg",
-            "Reciprocal",
-            "Sigmoid",
-            "Sin",
-            "Sinh",
-        ]
-    },
-    **{
-        name: getattr(torch, name.lower())
-        for name in ["Acos", "Asin", "Atan", "Exp", "Log", "Log2", "Log10", "Sign", "Sqrt", "Tan", "Tanh"]
-    },
+    **{name: getattr(torch, name.lower()) for name in _AS_IN_TORCH.split()},
     "AddScalar AddScalarList": torch.add,
     "SubScalar SubScalarList": torch.sub,
     "AddList": lambda x, y, alpha: x + alpha * y,
