@@ -11,9 +11,17 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_map, tree_map_only
 
 from fxfix.simulator.ge.chip import Chip, plain_cpu
+from fxfix.simulator.values.common import wide
 from fxfix.simulator.values.dropout import packed, unpacked
 
 aten: Any = torch.ops.aten
+# An NPU keeps the statistics of halves in float32, which the CPU's kernels do not take beside them.
+_NORMS = {
+    aten.native_layer_norm.default,
+    aten.native_layer_norm_backward.default,
+    aten._native_batch_norm_legit_functional.default,
+    aten.native_batch_norm_backward.default,
+}
 
 
 class OnCpu(Interpreter):
@@ -39,14 +47,29 @@ class OnCpu(Interpreter):
             return self._chip.on_host(result)
         if n.target is aten.native_dropout.default and "val" in n.meta and n.meta["val"][1].dtype == torch.uint8:
             return result[0], packed(result[1])
+        if n.target in _NORMS and "val" in n.meta:
+            return [
+                t if t is None or like is None else t.to(like.dtype)
+                for t, like in zip(result, n.meta["val"], strict=True)
+            ]
         return result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if self._chip.memory and getattr(target, "namespace", "aten") not in ("aten", "prims"):
-            args, kwargs = tree_map(self._chip.to_device, (args, kwargs))  # it may have no kernel for the CPU
-            return tree_map(lambda value: _copy(self._chip.on_host(value)), target(*args, **kwargs))
+        if self._chip.memory and _needs_npu(target):
+            args, kwargs = tree_map(self._chip.to_device, (args, kwargs))
+            return tree_map(self._chip.on_host, target(*args, **kwargs))
         args, kwargs = tree_map_only(torch.device, lambda device: torch.device("cpu"), (args, kwargs))
+        if target in _NORMS:
+            args = tree_map_only(Tensor, wide, args)
         return self._replacements.get(target, target)(*args, **kwargs)
+
+
+def _needs_npu(target: Any) -> bool:
+    if getattr(target, "namespace", "aten") not in ("aten", "prims"):
+        return True
+    if not isinstance(target, torch._ops.OpOverload) or not torch._C._dispatch_has_kernel(target.name()):
+        return False
+    return not torch._C._dispatch_has_computed_kernel_for_dispatch_key(target.name(), "CPU")
 
 
 def run(gm: GraphModule, args: Sequence[Any], chip: Chip) -> Any:
@@ -70,10 +93,6 @@ def zeros_for(gm: GraphModule, args: Sequence[Any], chip: Chip) -> Any:
 
 def _like(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-
-
-def _copy(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value
 
 
 def _dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Any:

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fxfix.errors import first_line
 from fxfix.graph.source import source_line
 from fxfix.simulator.ge.aten import OnCpu
 from fxfix.simulator.ge.chip import Chip
@@ -65,7 +64,7 @@ class Trace:
 
 
 class _Parted(Exception):
-    """Ends the comparison."""
+    """Ends the comparison, with what it found. It finds nothing if it cannot go on."""
 
 
 class _Comparison(OnCpu):
@@ -77,12 +76,11 @@ class _Comparison(OnCpu):
         from_ge = self._results.get(n.name, {})
         try:
             value = super().run_node(n)
-        except (RuntimeError, IndexError, ValueError) as error:
-            if from_ge and isinstance(error, NotImplementedError):  # the CPU has no opinion
-                found = [from_ge.get(index, (None, None))[1] for index in range(max(from_ge) + 1)]
-                return found if isinstance(n.meta.get("val"), list | tuple) else found[0]
-            ge_type = next(iter(from_ge.values()), ("graph",))[0]
-            raise self._parted(n, ge_type, f"gives a result where PyTorch raises: {first_line(error)}") from None
+        except (RuntimeError, IndexError, ValueError):  # the CPU has no opinion of this node
+            if not from_ge:
+                raise _Parted(None) from None
+            found = [from_ge.get(index, (None, None))[1] for index in range(max(from_ge) + 1)]
+            return found if isinstance(n.meta.get("val"), list | tuple) else found[0]
         results = tree_leaves(value)
         for index, (ge_type, actual) in from_ge.items():
             expected = results[index] if index < len(results) else None

@@ -25,7 +25,7 @@ Override = Callable[..., Any]  # gets the operator's own function, then its inpu
 Observer = Callable[[Operator, Sequence[Tensor]], None]
 _SOURCES = {*INPUTS, "Const", "ConstPlaceHolder"}
 # GE launches nothing for these: they describe the same memory again.
-_FREE = {"Shape", "Reshape", "Squeeze", "Unsqueeze", "ExpandDims", "FlattenV2", "Bitcast", "Empty"}
+_FREE = {"Identity", "Shape", "Reshape", "Squeeze", "Unsqueeze", "ExpandDims", "FlattenV2", "Bitcast", "Empty"}
 # These read no more of an input than they write.
 _PICKING = {"Gather", "GatherV2", "GatherElements", "IndexByTensor", "StridedSliceV2", "AsStrided"}
 
@@ -155,7 +155,7 @@ class Program:
                 results = (results,)
             for slot, result in zip(step.writes, results, strict=False):
                 slots[slot] = result
-            if kernels is not None and not step.is_folded and step.op.type not in _FREE:
+            if kernels is not None and _is_launched(step, inputs, results):
                 kernels.append(_kernel(step, inputs, results))
             if observe:
                 observe(step.op, results)
@@ -223,6 +223,11 @@ def _compute(step: _Step, inputs: Sequence[Tensor | None]) -> Any:
         if isinstance(error, NotImplementedError) or "not implemented for" in str(error):
             raise NotModelled(f"the simulator has no values for {step.op.type} of {given}") from error
         raise build_failure(step.op.type, f"{step.op.type} does not take {given}: {error}") from None
+
+
+def _is_launched(step: _Step, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
+    is_idle_cast = step.op.type == "Cast" and inputs[0].dtype == results[0].dtype
+    return not (step.is_folded or step.op.type in _FREE or is_idle_cast)
 
 
 def _kernel(step: _Step, inputs: Sequence[Tensor | None], results: Sequence[Tensor | None]) -> Kernel:

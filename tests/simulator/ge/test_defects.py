@@ -106,8 +106,8 @@ REFUSED = {
     "argmax forgets keepdim": (lambda x: x.argmax(keepdim=True), lambda: [ramp(2, 2)], r"dim size .*\[\] is not equal"),
     "std of the last axis": (lambda x: x.std(-1), lambda: [ramp(2, 3)], "Expand does not take"),
     "a slice with a step": (lambda x: written(x, slice(-3, None, 2)), lambda: [ramp(4)], "does not take"),
-    "a slice before the start": (lambda x: written(x, slice(-7, None)), lambda: [ramp(4)], "does not take"),
-    "sin of integers": (torch.sin, lambda: [torch.arange(3)], r"\[DT_INT64\] is not equal .*\[DT_FLOAT\]"),
+    "a slice before the start": (lambda x: written(x, slice(-7, None)), lambda: [ramp(4)], r"\[5\] is not equal"),
+    "sin of integers": (torch.sin, lambda: [torch.arange(3)], "Sin does not take x in int64"),
     "linspace of integers": (lambda x: torch.linspace(0, 1, 3, device=x.device), lambda: [ramp(1)], "LinSpace|dtype"),
     "an index with no axes": (
         lambda x, i: x.index_select(0, i),
@@ -141,7 +141,7 @@ def test_a_refusal(name):
 
 @pytest.mark.npu
 def test_the_gradient_of_a_linear_layer_with_no_bias_is_not_summed():
-    inputs = [torch.randn(2, 3, 5), torch.randn(8, 5, requires_grad=True)]
+    inputs = [torch.randn(2, 3, 5, requires_grad=True), torch.randn(8, 5, requires_grad=True)]
     with pytest.raises(ge.Refused, match=r"NetOutput: \[2, 8, 5\] is not equal to FX graph NetOutput: \[8, 5\]"):
         run_plain(lambda x, weight: F.linear(x, weight), inputs)
 

@@ -192,7 +192,8 @@ def test_on_request_they_are_those_of_eager_on_the_cpu():
 
 @pytest.mark.npu
 @pytest.mark.parametrize("cpu_random", [False, True])
-def test_a_checkpoint_draws_the_same_mask_again(cpu_random):
+def test_a_checkpoint_draws_the_same_mask_again(cpu_random, monkeypatch):
+    monkeypatch.setattr(torch._functorch.config, "graphsafe_rng_functionalization", False)  # it has no converter
     x = torch.ones(200).npu().requires_grad_()
     with ge.watch(cpu_random=cpu_random):
         y = plain(lambda x: checkpoint(lambda x: F.dropout(x * x, 0.5), x, use_reentrant=False))(x)

@@ -27,9 +27,7 @@ def matmul(a: Attributes, x: Tensor, y: Tensor, bias: Tensor | None = None, offs
     return _product(x, y, a.transpose_x1, a.transpose_x2, bias)
 
 
-define(
-    "BatchMatMul BatchMatMulV2", in_float32(lambda a, x, y, bias=None, _=None: _product(x, y, a.adj_x1, a.adj_x2, bias))
-)
+define("BatchMatMul", in_float32(lambda a, x, y: _product(x, y, a.adj_x1, a.adj_x2)))
 
 
 def _settings(a: Attributes, x: Tensor, transposed: bool = False) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fxfix.simulator.ge.operators.registry import Attributes, Function, define, defines, in_float32, widened
 
 _AS_IN_TORCH = """
-    Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Erfinv Expm1 Floor Log1p Neg Reciprocal Round Rsqrt
+    Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfinv Expm1 Floor Log1p Neg Reciprocal Round Rsqrt
     Sigmoid Sin Sinh Sqrt Tan Tanh
 """
 _UNARY: dict[str, Function] = {
