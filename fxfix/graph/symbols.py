@@ -76,11 +76,27 @@ def _hold_symbols(node: Node, holders: dict[sympy.Symbol, Node], before: Node) -
 
 
 class _OnProxies(PythonReferenceAnalysis):
-    """PyTorch's lacks the truncation that `interpolate(scale_factor=...)` puts into a size."""
+    """PyTorch's cannot divide or round a proxy, as `interpolate(scale_factor=...)` does to a size."""
 
     @staticmethod
     def trunc_to_int(x: Any, dtype: torch.dtype) -> Any:
         return x.tracer.create_proxy("call_function", math.trunc, (x,), {})
+
+    @staticmethod
+    def int_truediv(a: Any, b: Any) -> Any:
+        return a / b
+
+    @staticmethod
+    def floor_to_int(x: Any, dtype: torch.dtype) -> Any:
+        return x.tracer.create_proxy("call_function", math.floor, (x,), {})
+
+    @staticmethod
+    def ceil_to_int(x: Any, dtype: torch.dtype) -> Any:
+        return x.tracer.create_proxy("call_function", math.ceil, (x,), {})
+
+    @staticmethod
+    def to_dtype(x: Any, dtype: torch.dtype) -> Any:
+        return x * 1.0
 
 
 def _compute(expression: sympy.Expr, holders: dict[sympy.Symbol, Node], node: Node) -> Node:

@@ -22,6 +22,8 @@ from fxfix.passes.partition import partition
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.passes.round_trips import fold_round_trips
 from fxfix.passes.schedule import scopes
+from fxfix.passes.separate_results import keep_results_apart
+from fxfix.passes.size_arithmetic import keep_pythons_arithmetic
 from fxfix.patterns.fault import ACLNN, operator_name
 from fxfix.report import Event
 from fxfix.target import Target
@@ -47,6 +49,7 @@ class Rewriter:
         if self.compiler.holds_values_only:
             self._note(inline_branches(self.gm) if "higher_order.cond" not in self.options.fallback else [])
             self._note(hosting.read_storage_at_its_base(self.gm.graph))
+            self._note(keep_pythons_arithmetic(self.gm.graph, self.compiler))
         for branch in self.gm.children():  # of torch.cond and its kind, which may run in the graph or outside
             if isinstance(branch, GraphModule):
                 inner = Rewriter(branch, Compiler(self.compiler.routes | {ACLNN}), self.target, self.options)
@@ -124,6 +127,8 @@ class Rewriter:
         self._note(hosting.host_unsafe_writes(graph, outputs_share_memory=values_only))
         if values_only:
             self._note(hosting.host_cpu_work(graph))
+            self._note(keep_pythons_arithmetic(graph, self.compiler))  # again, for what cures have added
+            self._note(keep_results_apart(graph))
             hosting.host_shared_outputs(graph)
         elif not self.is_whole:  # then its inputs are dense copies
             self._note(hosting.read_storage_at_its_base(graph))

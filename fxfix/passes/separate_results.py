@@ -1,0 +1,62 @@
+"""Results that have their own memory in eager keep it. A compiler drops idle copies, and can so join two of them."""
+
+from collections import Counter
+
+import torch
+from torch.fx import Graph, Node
+
+from fxfix import report
+from fxfix.graph import layout, nodes
+from fxfix.graph.nodes import Place
+from fxfix.graph.uses import is_returned
+from fxfix.passes.ladder import event_for
+from fxfix.patterns.operators import copied_argument
+from fxfix.report import Event
+
+aten = torch.ops.aten
+_REASON = "the compiler would drop this copy, and the result would share memory with another, or with an input"
+
+
+def keep_results_apart(graph: Graph) -> list[Event]:
+    returned = filter(is_returned, graph.find_nodes(op="output")[0].all_input_nodes)
+    origins = {base: _origin(base) for base in map(nodes.base_node, returned)}
+    sharers, events = Counter(origins.values()), []
+    for result, origin in origins.items():
+        source = _copied(result)
+        if source is None or (sharers[origin] < 2 and origin.op != "placeholder"):
+            continue
+        if result.target is aten.clone.default and (source in origins or source.op == "placeholder"):
+            continue  # this much the compiler sees for itself
+        events.append(event_for(result, report.CURED, _REASON, "it is made by an operator that is never dropped."))
+        with graph.inserting_after(result):
+            copy = graph.call_function(aten._to_copy.default, (result,))
+        copy.meta = dict(result.meta)
+        result.replace_all_uses_with(copy, lambda user: user is not copy)  # noqa: B023
+    return events
+
+
+def _copied(node: Node) -> Node | None:
+    """The owner of the memory that this node only copies, if it does."""
+    if node.op != "call_function" or nodes.place_of(node) is not Place.GRAPH:
+        return None
+    position = copied_argument(node.target, nodes.values_of(node)[0])
+    source, value = nodes.argument_node(node, position or 0), nodes.value_of(node)
+    if source is None or not isinstance(value, torch.Tensor):
+        return None
+    # These converters return their argument, whatever its strides.
+    if node.target in (aten.copy.default, aten.slice_scatter.default, aten.slice_backward.default):
+        is_copy = _has_shape_and_dtype(nodes.value_of(source), value)
+    else:
+        is_copy = position is not None and layout.is_alike(nodes.value_of(source), value)
+    is_copy |= node.target is aten.abs.default and value.dtype == torch.uint8
+    return nodes.base_node(source) if is_copy else None
+
+
+def _has_shape_and_dtype(tensor: torch.Tensor, like: torch.Tensor) -> bool:
+    return tensor.dtype == like.dtype and str(tensor.shape) == str(like.shape)
+
+
+def _origin(node: Node) -> Node:
+    while (source := _copied(node)) is not None:
+        node = source
+    return node

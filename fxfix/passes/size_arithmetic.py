@@ -1,0 +1,54 @@
+"""Arithmetic on symbolic sizes, which a compiled graph does in its own way and not in Python's."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fxfix import report
+from fxfix.graph import nodes
+from fxfix.graph.nodes import Place
+from fxfix.passes.ladder import event_for
+from fxfix.passes.protocol import Compiler
+from fxfix.report import Event
+
+
+def keep_pythons_arithmetic(graph: Graph, compiler: Compiler) -> list[Event]:
+    events = []
+    for node in graph.find_nodes(op="call_function", target=operator.mod):
+        dividend, divisor = nodes.values_of(node)[0]
+        if not (statically_known_true(dividend >= 0) and statically_known_true(divisor > 0)):
+            if any(op.type == "Mod" for op in compiler.lowered(operator.mod, (dividend, divisor), {}) or ()):
+                reason = "the compiler's remainder of a size takes the sign of the dividend, and Python's does not"
+                events.append(event_for(node, report.CURED, reason, "it is written with a floor division."))
+                _as_floor_division(node)
+    for rounding in (math.floor, math.ceil):
+        for node in graph.find_nodes(op="call_function", target=rounding):
+            if nodes.place_of(node) is Place.GRAPH and _is_inexact(node.args[0]):
+                reason = "the compiler scales a size in float32, and Python in float64"
+                events.append(event_for(node, report.CURED, reason, "the size is computed before the graph runs."))
+                nodes.set_place(node, Place.HOST)
+    return events
+
+
+def _as_floor_division(node: Node) -> None:
+    def computed(function: Any, *operands: Any) -> Node:
+        result = node.graph.call_function(function, operands)
+        result.meta = node.meta | {"val": function(*nodes.values_of(result)[0])}
+        return result
+
+    dividend, divisor = node.args
+    with node.graph.inserting_before(node):
+        whole = computed(operator.mul, computed(operator.floordiv, dividend, divisor), divisor)
+    node.target, node.args = operator.sub, (dividend, whole)
+
+
+def _is_inexact(number: Any) -> bool:
+    """One quotient of whole numbers rounds to the same side in any precision. Other floats need not."""
+    if not isinstance(number, Node) or not isinstance(nodes.value_of(number), torch.SymFloat):
+        return False
+    operands = nodes.values_of(number)[0]
+    return number.target is not operator.truediv or not all(isinstance(x, int | torch.SymInt) for x in operands)
