@@ -1,13 +1,16 @@
 """Activations and their gradients."""
 
 import math
+import operator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fxfix.patterns.calls import lowers_without
-from fxfix.patterns.fault import GE, Call, Documented, Example, Fault, ReadInSource, Reported, Scope
+from fxfix.patterns.fault import GE, Call, Documented, Example, Fault, ReadInSource, Reported, Scope, names_matching
+from fxfix.patterns.numbers import HALVES, is_exact
+from fxfix.patterns.operators import RESHAPES
 from fxfix.patterns.toolkit import aten, widened
 
 RELU6_GRAD = Fault(
@@ -34,11 +37,48 @@ def broadcast_first(grad_output: Tensor, x: Tensor, min_val: float, max_val: flo
     return aten.hardtanh_backward(*torch.broadcast_tensors(grad_output.to(dtype), x.to(dtype)), min_val, max_val)
 
 
-_HALVES = (torch.float16, torch.bfloat16)
+_LAYERS = tuple(f"aten.{name}" for name in ("mm", "bmm", "addmm", "matmul", "matmul_backward", "convolution_backward"))
+
+
+def _comes_from_a_layer(call: Call) -> bool:
+    """A product spreads one NaN or infinity over all its gradients, so behind it there is nothing left to save."""
+    source = call.source(0)
+    while source and (source.op is operator.getitem or source.op in RESHAPES or getattr(source.op, "is_view", False)):
+        source = source.source(0)
+    return source is not None and names_matching(source.op)[1] in _LAYERS
+
+
+GRADIENT_MASK = Fault(
+    "relu_gradient_mask",
+    when=lambda call: call.result.is_floating_point() and not _comes_from_a_layer(call),
+    mended=lambda call: lowers_without(call, "ReluGrad", "ThresholdGradV2D", "HardtanhGrad"),
+    reason="GE multiplies a ReLU's gradient by a mask, so an infinite one becomes NaN where PyTorch gives zero",
+    applies=Scope(routes={GE}),
+    evidence=[
+        ReadInSource("CANN ops-nn, activation/relu_grad/op_kernel"),
+        Documented("CANN ops-nn, activation/relu_grad/README.md"),
+    ],
+    examples=[Example(lambda x: x.relu().sqrt(), lambda: [torch.tensor([-1.0, 4.0], requires_grad=True)])],
+)
+
+
+@GRADIENT_MASK.cure_for(aten.threshold_backward.default)
+def fill_with_zeros(grad_output: Tensor, x: Tensor, threshold: float, call: Call) -> Tensor:
+    """Write zeros where the unit is closed."""
+    is_closed = (x if is_exact(threshold, x.dtype) else widened(x)) <= threshold
+    return grad_output.to(call.result.dtype).masked_fill(is_closed, 0)
+
+
+@GRADIENT_MASK.cure_for(aten.hardtanh_backward.default, name="fill_with_zeros")
+def fill_beyond_bounds(grad_output: Tensor, x: Tensor, min_val: float, max_val: float, call: Call) -> Tensor:
+    """Write zeros where the unit is closed."""
+    x = x if is_exact(min_val, x.dtype) and is_exact(max_val, x.dtype) else widened(x)
+    return grad_output.to(call.result.dtype).masked_fill((x <= min_val) | (x >= max_val), 0)
+
 
 GELU_EXACT = Fault(
     "gelu_exact",
-    when=lambda x, approximate: approximate == "none" and x.dtype not in _HALVES,
+    when=lambda x, approximate: approximate == "none" and x.dtype not in HALVES,
     mended=lambda call: lowers_without(call, "Gelu", "GeluGrad"),
     reason="the converter ignores `approximate`, so the exact GELU runs in its tanh form, off by up to 5e-4",
     applies=Scope(routes={GE}),
@@ -51,7 +91,7 @@ GELU_EXACT = Fault(
 
 GELU_EXACT_HALF = Fault(
     "gelu_exact_half",
-    when=lambda x, approximate: approximate == "none" and x.dtype in _HALVES,
+    when=lambda x, approximate: approximate == "none" and x.dtype in HALVES,
     mended=GELU_EXACT.mended,
     opt_in=True,  # the cure is several kernels in place of one, for a difference about as small as the rounding
     reason="in half precision too the exact GELU runs in its tanh form, off by up to 5e-4",

@@ -87,7 +87,8 @@ def _drops_term(call: Call) -> bool:
     lowered = call.lowered() or ()
     if _is_zero(call.kwargs.get("alpha", 1)):
         return lowers_with(call, "BroadcastTo", "Expand")
-    return bool(lowered) and not any(f"{lowered[0].name}:0" in op.inputs for op in lowered)
+    read = {source for op in lowered for source in op.inputs}
+    return bool(lowered) and sum(op.type == "Data" and f"{op.name}:0" in read for op in lowered) < len(call.args)
 
 
 ZERO_FACTOR = Fault(

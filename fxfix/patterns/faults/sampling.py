@@ -24,7 +24,7 @@ MULTINOMIAL_REPLACEMENT = Fault(
 
 
 def _is_drawn_wrongly(high: int, call: Call) -> bool:
-    return call.result.dtype == torch.bool or high > _FLOAT32_STEPS
+    return call.result.dtype in (torch.bool, torch.uint8) or high > _FLOAT32_STEPS
 
 
 def _largest_remainder(x: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ RANDINT_RANGE = Fault(
     op=aten.randint.default,
     when=_is_drawn_wrongly,
     mended=lambda call: lowers_without(call, "StatelessRandomUniformV2"),
-    reason="the converter scales a float32 draw, which skips most integers above 2^24, and for bool gives all ones",
+    reason="the converter scales a float32 draw, which skips most integers above 2^24, and fails on bool and uint8",
     applies=IN_GE,
     evidence=in_converters("randint.py"),
     examples=[Example(_largest_remainder, lambda: [torch.zeros(1)])],

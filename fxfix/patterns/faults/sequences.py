@@ -21,14 +21,17 @@ def _is_whole(*numbers: Any) -> bool:
 
 def _range_is_wrong(call: Call, end: Any, start: Any = 0, step: Any = 1) -> bool:
     bounds, dtype = (start, end, step), call.result.dtype
+    if dtype == torch.float64:
+        return False
+    if any(map(is_symbolic, bounds)):
+        is_cast = call.op is aten.arange.start_step
+        return call.op is aten.arange.start or not _is_whole(*bounds) or (is_cast and dtype not in _RANGE_DTYPES)
     if call.op is not aten.arange.start_step:  # the bounds keep their own dtypes, beside a step in int32
-        if any(map(is_symbolic, bounds)):
-            return call.op is aten.arange.start and _is_whole(*bounds)
         if not _is_whole(*bounds) and is_integral(dtype):
             return True
         dtype = torch.int32 if _is_whole(*bounds) else torch.float32
-    if dtype not in _RANGE_DTYPES or any(map(is_symbolic, bounds)):
-        return dtype not in _RANGE_DTYPES and dtype != torch.float64
+    if dtype not in _RANGE_DTYPES:
+        return True
     if all(is_exact(bound, dtype) for bound in bounds):
         return False
     if dtype != torch.float32 or not rounded(step, dtype):
@@ -39,7 +42,7 @@ def _range_is_wrong(call: Call, end: Any, start: Any = 0, step: Any = 1) -> bool
 
 
 def _counts_in_integers(call: Call, end: Any, start: Any = 0) -> bool:
-    if call.op is aten.arange.start and (is_symbolic(start) != is_symbolic(end)):
+    if call.op is aten.arange.start and _is_whole(start, end) and (is_symbolic(start) != is_symbolic(end)):
         return converts(call)
     return lowers_without(call, "Range") or any(op.type == "Mul" for op in call.lowered() or ())
 
@@ -66,9 +69,8 @@ def count_then_scale(call: Call, end: Any, start: Any = 0, step: Any = 1) -> Any
     dtype, device = call.result.dtype, call.result.device
     if _is_whole(start, end, step):
         return aten.arange.start_step(start, end, step, dtype=torch.int64, device=device).to(dtype)
-    if any(map(is_symbolic, (start, end, step))):
-        raise Decline("a bound is symbolic, and another is not whole")
-    counts = torch.arange(call.result.shape[0], device=device)
+    is_fixed = not any(map(is_symbolic, (start, end, step)))
+    counts = torch.arange(call.result.shape[0] if is_fixed else math.ceil((end - start) / step), device=device)
     if is_integral(dtype):
         return (counts * int(step) + int(start)).to(dtype)
     return (counts.float() * step + start).to(dtype)

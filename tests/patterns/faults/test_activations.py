@@ -32,19 +32,34 @@ def test_the_relu6_gradient_gets_operands_of_one_shape_and_dtype(dynamic):
         (torch.randn(grad).to(dtypes[n % 3]), (torch.randn(x) * 6).to(dtypes[n % 3 if n < 5 else 0]))
         for n, (grad, x) in enumerate(shapes)
     ]
-    found = operands(run(relu6_gradients, pairs, dynamic=dynamic))
+    found = operands(run(relu6_gradients, pairs, dynamic=dynamic, disable=["relu_gradient_mask"]))
     assert len(found) == len(pairs) and all(grad == x for grad, x in found)
 
 
 def test_without_the_cure_the_operands_differ():
     ((grad, x),) = operands(
-        run(relu6_gradients, [(torch.randn(5, 1), torch.randn(7))], disable=["relu6_grad_broadcast"])
+        run(
+            relu6_gradients,
+            [(torch.randn(5, 1), torch.randn(7))],
+            disable=["relu6_grad_broadcast", "relu_gradient_mask"],
+        )
     )
     assert grad != x
 
 
-def test_the_gradient_that_autograd_makes_for_relu6_is_left_alone():
-    assert not run(lambda x: F.relu6(x), [samples()]).report.events
+def test_the_gradients_between_layers_are_left_alone():
+    layers = [torch.nn.Linear(4, 4), torch.nn.ReLU6(), torch.nn.Linear(4, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2)]
+    assert not run(torch.nn.Sequential(*layers), [torch.randn(3, 5, 4)]).report.events
+
+
+def test_a_closed_unit_stops_an_infinite_gradient():
+    def roots(x, y, z):
+        return x.relu().sqrt(), F.relu6(y).sqrt(), F.threshold(z, 0.3, 0).sqrt()
+
+    inputs = [torch.tensor([-1.0, 0.0, 4.0, torch.nan], requires_grad=True) for _ in range(3)]
+    with pytest.raises(AssertionError, match="not close"):
+        run(roots, inputs, disable=["relu_gradient_mask"])
+    assert "relu_gradient_mask" in run(roots, inputs).faults
 
 
 @pytest.mark.skipif(TRACES_THROUGH_SILU, reason="this torch writes out the gradient of SiLU by itself")
@@ -89,13 +104,19 @@ def test_losses_train_in_the_graph():
     assert len(run(losses, inputs).graphs) == 2
 
 
-def test_exact_gelu_is_cured_only_on_request():
+def test_gelu_is_exact_in_float32():
     x = torch.linspace(-5, 5, 99, requires_grad=True)
     with pytest.raises(AssertionError, match="not close"):
-        run(F.gelu, [x])
-    result = run(F.gelu, [x], enable=["gelu_exact"])
+        run(F.gelu, [x], disable=["gelu_exact"])
+    result = run(F.gelu, [x])
     assert [event.cure for event in result.report.events] == ["gelu_by_erf"] * 2
     assert not result.ge_types & {"Gelu", "GeluGrad"}
+
+
+@pytest.mark.parametrize("enable", [[], ["gelu_exact_half"], ["gelu_exact"], ["gelu_by_erf"]], ids=str)
+def test_in_half_precision_gelu_is_exact_only_on_request(enable):
+    result = run(F.gelu, [torch.linspace(-5, 5, 99).half()], enable=enable, rtol=1e-3, atol=1e-3)
+    assert ("Gelu" in result.ge_types) == (not enable)
 
 
 def test_the_tanh_form_of_gelu_is_no_fault():
