@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -15,6 +14,7 @@ from fxfix.simulator.values.common import wide
 from fxfix.simulator.values.dropout import packed, unpacked
 
 aten: Any = torch.ops.aten
+_LARGE = 2**24  # bytes
 # An NPU keeps the statistics of halves in float32, which the CPU's kernels do not take beside them.
 _NORMS = {
     aten.native_layer_norm.default,
@@ -77,18 +77,22 @@ def run(gm: GraphModule, args: Sequence[Any], chip: Chip) -> Any:
         return tree_map(chip.to_device, OnCpu(gm, chip).run(*args))
 
 
-def zeros_for(gm: GraphModule, args: Sequence[Any], chip: Chip) -> Any:
-    """Results of the right shapes, with no input read. They take no memory until they are written."""
+def blank_results(gm: GraphModule, args: Sequence[Any], chip: Chip, shared: dict[Any, Tensor]) -> Any:
+    """Zeros in the results' shapes, with no input read. Large floats are left unwritten, and kept in `shared`."""
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = tree_map_only(Tensor, _like, list(args))
         results = OnCpu(gm, Chip(chip.name, chip.family, None)).run(*fakes)
 
-    def zeros(fake: Tensor) -> Any:
-        pages = numpy.zeros(max(fake.numel(), 1) * fake.itemsize, numpy.uint8)
-        return chip.to_device(torch.from_numpy(pages).view(fake.dtype)[: fake.numel()].view(fake.shape))
+    def blank(fake: Tensor) -> Any:
+        shape, dtype = tuple(fake.shape), fake.dtype
+        if not dtype.is_floating_point or fake.numel() * dtype.itemsize < _LARGE:
+            return chip.to_device(torch.zeros(shape, dtype=dtype))
+        if (shape, dtype) not in shared:
+            shared[shape, dtype] = torch.empty(shape, dtype=dtype, device="npu" if chip.memory else "cpu")
+        return shared[shape, dtype].detach()
 
     with plain_cpu():
-        return tree_map_only(Tensor, zeros, results)
+        return tree_map_only(Tensor, blank, results)
 
 
 def _like(tensor: Tensor) -> Tensor:

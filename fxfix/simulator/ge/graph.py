@@ -61,6 +61,7 @@ class Watcher:
     refused: list[Graph]
     ran: list[Graph] = field(default_factory=list)
     admitted: set[Graph] = field(default_factory=set)
+    blanks: dict[Any, Any] = field(default_factory=dict)
 
 
 WATCHERS: list[Watcher] = []  # for the whole process: a backward graph runs on another thread
@@ -84,7 +85,8 @@ def watch(
     family: the chip family whose bounds apply, for CPU tensors. A simulated NPU has its own.
     compare: check each operator against its FX node, and keep the first that differs as the graph's `parting`.
     cpu_random: draw the random numbers that eager would on the CPU, for NPU tensors too.
-    values: if false, a graph is only refused for what needs no values, and gives zeros. No input is read.
+    values: if false, a graph is only refused for what needs no values, and reads no input. It gives zeros, but for
+        large floats, which share memory that is never written.
     refused: a list that gets the graphs that GE's own refusals stopped.
     """
     watcher = Watcher(refuse, compute or {}, family, compare, cpu_random, values, [] if refused is None else refused)

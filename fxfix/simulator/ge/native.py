@@ -125,10 +125,10 @@ def _call(original: Callable[..., Any], concrete: Any, *args: Any) -> Any:
 
 def _compute(original: Callable[..., Any], concrete: Any, graph: Graph, args: Sequence[Any]) -> Any:
     executor = concrete.graph._executor
-    if not all(watcher.values for watcher in WATCHERS):
+    if watcher := next((watcher for watcher in WATCHERS if not watcher.values), None):
         if reason := why_refused(in_running_order(graph.ge), executor.family):
             raise build_failure(reason.split()[0], reason)
-        return aten.zeros_for(graph.fx, args, executor.chip)
+        return aten.blank_results(graph.fx, args, executor.chip, watcher.blanks)
     if graph.note is None:
         if graph.parting is None and any(watcher.compare for watcher in WATCHERS):
             executor.trace = Trace(concrete.fx_graph, args, executor.chip)

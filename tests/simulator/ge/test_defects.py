@@ -141,9 +141,11 @@ def test_a_refusal(name):
 
 @pytest.mark.npu
 def test_the_gradient_of_a_linear_layer_with_no_bias_is_not_summed():
-    inputs = [torch.randn(2, 3, 5, requires_grad=True), torch.randn(8, 5, requires_grad=True)]
+    x, weight = torch.randn(2, 3, 8, requires_grad=True), torch.randn(8, 5, requires_grad=True)
     with pytest.raises(ge.Refused, match=r"NetOutput: \[2, 8, 5\] is not equal to FX graph NetOutput: \[8, 5\]"):
-        run_plain(lambda x, weight: F.linear(x, weight), inputs)
+        run_plain(lambda x, weight: x @ weight, [x, weight])
+    with pytest.raises(ge.Refused, match=r"Transpose does not take float32\[2, 8, 5\]"):
+        run_plain(lambda x, weight: F.linear(x, weight), [x, weight.t().contiguous()])
 
 
 def test_max_pools_gradient_is_right_without_its_indices():

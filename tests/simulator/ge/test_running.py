@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, run
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from fxfix.simulator import ge
+from fxfix.simulator.ge.operators.random import offsets_for_cpu_draws
 from fxfix.simulator.ge.refusals import net_output_mismatch
 
 
@@ -119,6 +119,8 @@ def test_a_survey_finds_bounds_and_dtypes_without_running():
 def test_without_values_a_graph_gives_zeros_and_is_still_refused():
     with ge.watch(values=False):
         assert plain(lambda x: x.exp().t() + 1)(on_device(2, 3)).tolist() == [[0, 0]] * 3
+        large = plain(lambda x: (x.expand(2**22).sin(), x.expand(2**22).cos()))(on_device(1))
+        assert large[0].shape == (2**22,) and large[0].data_ptr() == large[1].data_ptr()
         with pytest.raises(ge.Refused, match="op type: AvgPoolV2"):
             plain(lambda x: F.avg_pool2d(x, 16))(on_device(1, 1, 16, 16))
 
@@ -190,15 +192,15 @@ def test_on_request_they_are_those_of_eager_on_the_cpu():
     torch.testing.assert_close(results, list(draws(x)))
 
 
-@pytest.mark.npu
-@pytest.mark.parametrize("cpu_random", [False, True])
-def test_a_checkpoint_draws_the_same_mask_again(cpu_random, monkeypatch):
-    monkeypatch.setattr(torch._functorch.config, "graphsafe_rng_functionalization", False)  # it has no converter
-    x = torch.ones(200).npu().requires_grad_()
-    with ge.watch(cpu_random=cpu_random):
-        y = plain(lambda x: checkpoint(lambda x: F.dropout(x * x, 0.5), x, use_reentrant=False))(x)
-        y.sum().backward()
-    assert torch.equal(x.grad.cpu(), y.cpu() * 2) and 0 < y.cpu().count_nonzero() < 200
+@pytest.mark.parametrize("is_cpu_draw", [False, True])
+def test_a_seed_and_an_offset_draw_the_same_mask_again_as_a_checkpoint_needs(is_cpu_draw):
+    def mask(offset):
+        shape, keep, seed = torch.tensor([200]), torch.tensor(0.5), torch.tensor(7)
+        return ge.OPERATORS["StatelessDropOutGenMask"](None, shape, keep, seed, seed, offset)
+
+    first, second = offsets_for_cpu_draws(2) if is_cpu_draw else torch.tensor([0, 12])
+    masks = [mask(offset) for offset in (first, second, first)]
+    assert masks[0].shape == (32,) and torch.equal(masks[0], masks[2]) and not torch.equal(masks[0], masks[1])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
