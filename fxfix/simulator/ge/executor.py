@@ -62,7 +62,7 @@ class Executor:
         kernels: list[Kernel] | None = [] if WATCHERS else None
         with plain_cpu():
             fed = [self.chip.on_host(tensor) for tensor in inputs]
-            results, written = self._program.run(fed, overrides, kernels, self.trace and self.trace.record)
+            results, written = self._program.run(fed, overrides, kernels, self.trace.record if self.trace else None)
             if self.graph and kernels is not None:
                 self.graph.kernels = kernels
             if self.trace:

@@ -21,7 +21,7 @@ def _reduction(function: Function) -> Function:
     return in_float32(reduce)
 
 
-def _mean(x: Tensor, dims: Sequence[int], keep: bool) -> Tensor:
+def _mean(x: Tensor, dims: list[int], keep: bool) -> Tensor:
     return (x if x.is_floating_point() or x.is_complex() else x.double()).mean(dims, keep)
 
 
