@@ -1,8 +1,8 @@
 """How true and how quick the simulated NPU is in eager mode.
 
-    python benchmarks/simulator.py models [--target A3]    # each model against the CPU, forward and backward
-    python benchmarks/simulator.py generate                # pretrained distilgpt2, from the Hugging Face hub
-    python benchmarks/simulator.py speed                   # loading, one small operator, and distilgpt2's forward
+    python -m benchmarks.simulator models [--target A3]    # each model against the CPU, forward and backward
+    python -m benchmarks.simulator generate                # pretrained distilgpt2, from the Hugging Face hub
+    python -m benchmarks.simulator speed                   # loading, one small operator, and distilgpt2's forward
 
 Times are processor seconds, on one thread.
 """
@@ -37,14 +37,13 @@ def without_dropout(model):
 
 
 def compare_models(simulation):
-    from models import MODELS, build
-
+    from benchmarks.models import MODELS, build
     from fxfix.numerics import compare
 
     failed = 0
     for name in MODELS:
         model, inputs = build(name)
-        without_dropout(model)
+        without_dropout(model)(**inputs)  # transformers sets some models up at their first call
         try:
             with simulation.watch() as watch:
                 verdict = compare(model, model, (), inputs, device="npu")

@@ -180,14 +180,22 @@ def functions_in(code):
         yield match[1], code[match.end() : end]
 
 
-def kernels_by_function(folder):
-    """The kernels that each of op-plugin's functions can call, by itself or through others in its file."""
-    reached = defaultdict(set)
-    for path in sorted((folder / "op_plugin" / "ops" / "opapi").glob("*.cpp")):
-        bodies = defaultdict(str)
+def bodies_in(paths):
+    bodies = defaultdict(str)
+    for path in paths:
         for name, body in functions_in(without_comments(path.read_text("utf-8", "ignore"))):
             bodies[name] += body
-        for name in bodies:
+    return bodies
+
+
+def kernels_by_function(folder):
+    """The kernels that each of op-plugin's functions can call: by itself, through its file, or through a helper."""
+    reached = defaultdict(set)
+    helpers = bodies_in(sorted((folder / "op_plugin" / "utils").rglob("opapi/*.cpp")))
+    for path in sorted((folder / "op_plugin" / "ops" / "opapi").glob("*.cpp")):
+        own = bodies_in([path])
+        bodies = helpers | own
+        for name in own:
             seen, waiting = set(), [name]
             while waiting:
                 seen.add(current := waiting.pop())

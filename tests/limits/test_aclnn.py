@@ -110,6 +110,7 @@ def test_every_rule_has_its_kernels_parameters():
 def test_operators_and_kernels_lead_to_each_other():
     assert aclnn.kernels_for("aten.index.Tensor") == aclnn.kernels_for("aten::index") == ["aclnnIndex"]
     assert "aten::unfold_backward" in aclnn.operators_for("aclnnUnfoldGrad")
+    assert "aclnnReduceSum" in aclnn.kernels_for("aten::sum.dim_IntList")  # through a helper in another file
     assert aclnn.kernels_for("aten.view.default") == []
 
 
