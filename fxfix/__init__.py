@@ -15,6 +15,7 @@ from fxfix.target import Target
 if TYPE_CHECKING:
     from fxfix import testing
     from fxfix.backend import backend
+    from fxfix.eager import enable
     from fxfix.hooks import decompositions, torchair_config
     from fxfix.patterns.fault import Decline, Documented, Example, Fault, ReadInSource, Reported, Scope
     from fxfix.rewriting import rewrite
@@ -41,6 +42,7 @@ __all__ = [
     "backend",
     "check",
     "decompositions",
+    "enable",
     "rewrite",
     "simulate",
     "testing",
@@ -50,6 +52,7 @@ __all__ = [
 _HOMES = {
     "backend": "backend",
     "check": "tools.check",
+    "enable": "eager",
     "rewrite": "rewriting",
     "simulate": "simulator.loader",
     "decompositions": "hooks",

@@ -1,0 +1,108 @@
+"""`fxfix.enable()`: the ladder for eager calls on NPU tensors.
+
+dispatcher -> [ screen -> cure -> lower -> CPU ] -> torch_npu's kernel
+"""
+
+import importlib.util
+import sys
+import threading
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from fxfix import simulator
+from fxfix.eager.hooks import Hooks
+from fxfix.eager.ladder import EagerLadder
+from fxfix.errors import FallbackWarning, OptionError
+from fxfix.options import OPTION_NAMES, Options
+from fxfix.patterns.fault import Fault
+from fxfix.patterns.matching import Matcher
+from fxfix.report import Recorder, Report
+from fxfix.target import Target
+
+_NO_NPU = "fxfix.enable() has nothing to cure, as there is no NPU. To try it without one, call fxfix.simulate() first."
+_lock = threading.RLock()
+_enabled: list["Cures"] = []  # the last one is in force
+
+
+class Cures:
+    """What `fxfix.enable()` returns. Read `.report`, and end it with `.disable()` or by using it in a `with`."""
+
+    def __init__(self, options: Options) -> None:
+        self._recorder, self._hooks = Recorder(), None
+        if not _has_npu():
+            self._recorder.note(_NO_NPU)
+            warnings.warn(_NO_NPU, FallbackWarning, stacklevel=3)
+            return
+        target = options.target or Target.detect()
+        self.report.target = str(target)
+        if simulator.is_active():
+            self._recorder.note(simulator.NOTE)
+        self._hooks = Hooks(EagerLadder(Matcher(options.selection, target), self._recorder, options.strict))
+
+    @property
+    def report(self) -> Report:
+        return self._recorder.report
+
+    def disable(self) -> None:
+        """Take the hooks away, and put back those of the `enable()` before this one. A second call does nothing."""
+        with _lock:
+            _put_in_force([cures for cures in _enabled if cures is not self])
+
+    def __enter__(self) -> "Cures":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.disable()
+
+
+def _has_npu() -> bool:
+    if "torch_npu" not in sys.modules and importlib.util.find_spec("torch_npu"):
+        importlib.import_module("torch_npu")
+    torch_npu = sys.modules.get("torch_npu")
+    return hasattr(torch_npu, "__file__") and bool(torch_npu and torch_npu.npu.is_available())
+
+
+def _put_in_force(enabled: list[Cures]) -> None:
+    old, new = (stack[-1]._hooks if stack else None for stack in (_enabled, enabled))
+    if old is not new:
+        if old:
+            old.remove()
+        try:
+            if new:
+                new.install()
+        except BaseException:
+            if new:
+                new.remove()
+            if old:
+                old.install()
+            raise
+    _enabled[:] = enabled
+
+
+def enable(
+    *,
+    target: str | Target | None = None,
+    enable: Iterable[str] = (),
+    disable: Iterable[str] = (),
+    faults: Iterable[Fault] = (),
+    strict: bool = False,
+    **unknown: Any,
+) -> Cures:
+    """Cure eager calls on NPU tensors from now on: forward and backward, in every thread.
+
+    Args:
+        target: the chip and CANN release, such as "A2" or "A3:8.5.0". Detected if not given.
+        enable: faults or cures to force on, by name.
+        disable: faults or cures to switch off, by name.
+        faults: your own `fxfix.Fault` objects.
+        strict: raise `fxfix.StrictError` where a call would run on the CPU, or meet its fault uncured.
+    """
+    if for_graphs := [name for name in unknown if name in OPTION_NAMES]:
+        raise OptionError(f"{for_graphs[0]}= is about compiled graphs. Give it to fxfix.backend().")
+    cures = Cures(
+        Options.parse(dict(target=target, enable=enable, disable=disable, faults=faults, strict=strict) | unknown)
+    )
+    with _lock:
+        _put_in_force([*_enabled, cures])
+    return cures

@@ -1,0 +1,124 @@
+"""Put a Python function in front of an operator's NPU kernel, on any supported torch."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch._dynamo import eval_frame
+from torch._ops import OpOverload
+
+from fxfix.patterns.kernels import has_kernel
+from fxfix.private import private
+
+Kernel = Callable[..., Any]  # of the dispatch keys, and then the operator's arguments
+BACKEND, AUTOGRAD = "PrivateUse1", "AutogradPrivateUse1"
+_LAYOUT_PREFIXES = {torch.strided: "", torch.sparse_coo: "Sparse", torch._mkldnn: "Mkldnn"}  # type: ignore[attr-defined]
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+
+
+def can_fetch_kernels() -> bool:
+    """From torch 2.9, a kernel can be kept and called after it is overridden."""
+    return hasattr(torch.library, "get_kernel")
+
+
+class Overrides:
+    """Kernels that stand in front of others until `remove()`."""
+
+    def __init__(self) -> None:
+        self._libraries: dict[str, torch.library.Library] = {}
+        takes_override = "allow_override" in inspect.signature(torch.library.Library.impl).parameters
+        self._settings = {"with_keyset": True} | ({"allow_override": True} if takes_override else {})
+
+    def add(self, op: OpOverload, wrappers: Mapping[str, Callable[[Kernel], Kernel]]) -> None:
+        """For each dispatch key, a function that is given the present kernel and returns the one to stand before it.
+
+        That one must be hidden from dynamo.
+        """
+        # Fetch all before registering any: a backend kernel hides a composite one from autograd's key.
+        if can_fetch_kernels():
+            kernels = {key: wrap(torch.library.get_kernel(op, key).call_boxed) for key, wrap in wrappers.items()}
+        else:
+            kernels = dict(_without_fetching(op, key, wrap) for key, wrap in wrappers.items())
+        if op.namespace not in self._libraries:
+            self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
+        for key, kernel in kernels.items():
+            self._libraries[op.namespace].impl(op, kernel, key, **self._settings)
+
+    def remove(self) -> None:
+        while self._libraries:
+            private(self._libraries.popitem()[1], "_destroy")()
+
+
+@functools.cache
+def hide_from_dynamo(code: Any) -> None:
+    """Or it would compile a kernel that runs between two graphs. Unlike `torch.compiler.disable`, this is free."""
+    private(eval_frame, "skip_code")(code)
+
+
+def _without_fetching(op: OpOverload, key: str, wrap: Callable[[Kernel], Kernel]) -> tuple[str, Kernel]:
+    """Leave torch_npu's kernel where it is, and stand on the key above it, which every device's calls pass."""
+    if key == AUTOGRAD:  # there torch_npu registers the same function as below, or PyTorch's composite applies
+        is_native = has_kernel(op, BACKEND)
+        below = functools.partial(op._op_dk, DispatchKey.PrivateUse1) if is_native else op.decompose
+
+        def composite(keys: DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+            return below(*args, **kwargs)
+
+        hide_from_dynamo(composite.__code__)
+        return key, wrap(composite)
+    redispatch, later = op._handle.redispatch_boxed, torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+    on_npu, is_factory = wrap(redispatch), has_kernel(op, "BackendSelect")
+
+    def select(keys: DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+        keys = keys & later
+        if is_factory:
+            keys = keys | _keys_of_options(kwargs)
+        if keys.highestPriorityTypeId() == DispatchKey.PrivateUse1:
+            return on_npu(keys, *args, **kwargs)
+        return with_numbers(redispatch, (keys, *args), kwargs)
+
+    hide_from_dynamo(select.__code__)
+    return "BackendSelect", select
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _keys_of_options(options: Mapping[str, Any]) -> DispatchKeySet:
+    """What the kernel that `select` displaces would have worked out."""
+    device = torch._C._dispatch_key_for_device((options.get("device") or torch.device("cpu")).type)
+    prefix = _LAYOUT_PREFIXES.get(options.get("layout") or torch.strided, "SparseCsr")
+    prefix = "Quantized" if options.get("dtype") in _QUANTIZED else prefix
+    return DispatchKeySet(torch._C._dispatch_key_parse(prefix + device))
+
+
+# `x / 1e5` reaches a kernel with the number wrapped in a tensor of no dtype of its own, and reaches Python as a plain
+# number. Any tensor made of it would round or promote otherwise. Only while an operator of the `prims` namespaces runs
+# does PyTorch wrap numbers again, so the kernel is called from within one that does nothing else.
+_pending = threading.local()
+_library = torch.library.Library("nvprims", "FRAGMENT")
+_library.define("fxfix_with_numbers() -> ()")
+
+
+def _run_pending() -> None:
+    kernel, args, kwargs, results = _pending.call
+    _pending.call = None
+    results.append(kernel(*args, **kwargs))
+
+
+_library.impl("fxfix_with_numbers", _run_pending, "CPU")
+_carrier = torch.ops.nvprims.fxfix_with_numbers.default
+
+
+def with_numbers(kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a kernel whose tensor arguments may be numbers."""
+    results: list[Any] = []
+    _pending.call = (kernel, args, kwargs, results)
+    _carrier._op_dk(DispatchKey.CPU)  # straight to that kernel, unseen by any dispatch mode
+    return results[0]
+
+
+hide_from_dynamo(_run_pending.__code__)
+hide_from_dynamo(with_numbers.__code__)

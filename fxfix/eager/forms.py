@@ -1,0 +1,76 @@
+"""Faults and cures know an operator's plain form. Its in-place and `out=` forms are computed by that, and written."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._prims_common.wrappers import _maybe_resize_out
+from torch.utils._pytree import tree_leaves
+
+from fxfix.patterns.kernels import is_written, plain_form
+
+
+class Form:
+    """One overload as the dispatcher calls it."""
+
+    def __init__(self, op: OpOverload) -> None:
+        # The other forms are written with `copy_`, so it has cures of its own.
+        self.op, self.plain = op, (op is not torch.ops.aten.copy_.default and plain_form(op)) or op
+        self._arguments: list[Any] = list(op._schema.arguments)
+        self._outs = [argument.name for argument in self._arguments if argument.is_out]
+        self.tensor_places = [index for index, a in enumerate(self._arguments) if str(a.type) == "Tensor"]
+
+    def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        given = dict(zip((argument.name for argument in self._arguments), args, strict=False)) | dict(kwargs)
+        return [given.get(argument.name) for argument in self._arguments if is_written(argument)]
+
+    def returned(self, args: Sequence[Any], kwargs: Mapping[str, Any], computed: Any) -> Any:
+        """What was computed, with the caller's own tensors where the schema returns those that it writes."""
+        returns: list[Any] = list(self.op._schema.returns)
+        own, values = iter(self.written(args, kwargs)), computed if len(returns) > 1 else [computed] * len(returns)
+        results = [next(own) if is_written(r) else value for r, value in zip(returns, values, strict=False)]
+        return tuple(results) if len(results) > 1 else next(iter(results), None)
+
+    def without_numbers(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Only arithmetic can be called with a number for a tensor. The rest cast it to the other operand's dtype."""
+        places = [index for index in self.tensor_places if index < len(args)]
+        numbers = [index for index in places if isinstance(args[index], int | float | complex)]
+        like = next((args[index] for index in places if isinstance(args[index], Tensor)), None)
+        if not numbers or like is None or torch._C._should_allow_numbers_as_tensors(self.op._opname):
+            return args
+        return [
+            torch.scalar_tensor(value, dtype=torch.result_type(like, value), device="cpu") if i in numbers else value
+            for i, value in enumerate(args)
+        ]
+
+    def plain_keywords(self, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self.plain is self.op or not self._outs:
+            return kwargs
+        plain = {name: value for name, value in kwargs.items() if name not in self._outs}
+        names = [argument.name for argument in self.plain._schema.arguments]
+        out = kwargs[self._outs[0]]
+        if "pin_memory" in names:  # a factory takes these from `out`
+            return plain | {"dtype": out.dtype, "device": out.device}
+        if "dtype" in names and plain.get("dtype") is None:  # as does a reduction
+            return plain | {"dtype": out.dtype} if self._is_keyword("dtype") else plain
+        return plain
+
+    def _is_keyword(self, name: str) -> bool:
+        return any(argument.kwarg_only for argument in self._arguments if argument.name == name)
+
+    def write(self, result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Finish this form's call, given the plain form's result."""
+        if self.plain is self.op:
+            return self.returned(args, kwargs, result) if self.op._schema.is_mutable else result
+        pairs = list(zip(tree_leaves(self.written(args, kwargs)), tree_leaves(result), strict=True))
+        for into, value in pairs:
+            if not torch.can_cast(value.dtype, into.dtype):
+                raise RuntimeError(f"result type {value.dtype} can't be cast to the desired output type {into.dtype}")
+            if not self._outs and into.shape != value.shape:
+                shapes = f"{list(into.shape)} doesn't match the broadcast shape {list(value.shape)}"
+                raise RuntimeError(f"output with shape {shapes}")
+        for into, value in pairs:
+            _maybe_resize_out(into, value.shape).copy_(value)
+        return self.returned(args, kwargs, result)

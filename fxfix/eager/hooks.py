@@ -1,0 +1,194 @@
+"""Which operators get a hook, and the few lines that a clean call runs in one.
+
+A Python kernel costs about as much host time as a launch. So the hooks of the operators that models call most stay off
+for as long as they could only meet a kind of tensor that the device has not held: a rare dtype, or many axes. Such a
+tensor is made by an operator that names its dtype or its shape, and those are watched.
+"""
+
+import functools
+import gc
+import operator
+import re
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from fxfix.eager import dispatcher
+from fxfix.eager.dispatcher import AUTOGRAD, BACKEND, Kernel, with_numbers
+from fxfix.eager.forms import Form
+from fxfix.eager.ladder import EagerLadder, Site, is_traced
+from fxfix.eager.screens import Screen
+from fxfix.patterns import kernels
+
+_BUSY = re.compile(r"aten\.((add|sub|mul|div|relu|copy)_?|neg|pow|r?sqrt|mean|cat|silu|gelu|sigmoid|tanh|_?softmax)\.")
+# Arithmetic, comparisons, autocast and torch_npu's own operators give these without being told to.
+_ORDINARY = frozenset(
+    {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.bool, torch.complex64}
+)
+_MANY_AXES = 7
+# These have no fault of their own, and can make a rare tensor.
+_MAKERS = (
+    *("view", "view.dtype", "_unsafe_view", "_reshape_alias", "unsqueeze", "unsqueeze_", "expand", "unfold", "resize_"),
+    *("view_as_complex", "empty.memory_format", "empty_like", "_to_copy", "set_.source_Storage_storage_offset"),
+)
+# PyTorch calls these from within every view and cast. Autograd's key sees only the program's own calls.
+_MAKERS_SEEN_FROM_ABOVE = ("as_strided", "copy_")
+# These call the operator that also returns indices, and drop those.
+_POOLS_WITHOUT_INDICES = ("max_pool1d", "max_pool2d", "max_pool3d")
+
+
+def _aten(names: Any) -> list[OpOverload]:
+    return [op for name in names if (op := kernels.find_operator(f"aten.{name}"))]
+
+
+def _operators() -> Iterator[OpOverload]:
+    """Every operator that computes something, and that an NPU tensor takes to a backend's kernel."""
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith(("prim", "nvprims", "profiler", "c10d")):
+            continue
+        if has(name, "CompositeImplicitAutograd") and not has(name, BACKEND):
+            continue
+        op = kernels.find_operator(name)
+        if op and (not op.is_view or op is torch.ops.aten.contiguous.default) and torch.Tag.inplace_view not in op.tags:
+            yield op
+
+
+def _keys(op: OpOverload) -> tuple[str, ...]:
+    """Where torch_npu gives autograd the kernel itself, and no derivative, only inference mode reaches the backend."""
+    file = kernels.has_kernel(op, AUTOGRAD) and kernels.compiled_kernel_file(op, AUTOGRAD)
+    return (BACKEND, AUTOGRAD) if file and "VariableType" not in file else (BACKEND,)
+
+
+class Hooks:
+    def __init__(self, ladder: EagerLadder) -> None:
+        self._ladder, self._overrides, self._lock = ladder, dispatcher.Overrides(), threading.RLock()
+        self._sites: dict[OpOverload, Site] | None = None
+        self._resting: list[Site] = []
+        self._refreshers: list[Callable[[], None]] = []
+        self._unseen = Screen()  # what would bring a resting hook on
+
+    def install(self) -> None:
+        with self._lock:
+            if self._sites is None:
+                sites = (self._ladder.site(Form(op)) for op in _operators())
+                self._sites = {site.form.op: site for site in sites if site.screens}
+            self._resting = [site for site in self._sites.values() if self._may_rest(site)]
+            self._update_unseen()
+            for site in self._sites.values():
+                if site not in self._resting:
+                    self._hook(site)
+            if self._resting:
+                self._watch_makers()
+            if torch.ops.aten.max_pool2d_with_indices.default in self._sites:
+                for op in _aten(_POOLS_WITHOUT_INDICES):
+                    self._overrides.add(op, dict.fromkeys((BACKEND, AUTOGRAD), self._pooling))
+            self._notice_existing_tensors()
+
+    def remove(self) -> None:
+        with self._lock:
+            self._resting, self._refreshers = [], []
+            self._overrides.remove()
+
+    def _may_rest(self, site: Site) -> bool:
+        screen = site.screen
+        is_forced = any(map(self._ladder.matcher.selection.is_forced, site.screens))
+        is_rare = not screen.always and screen.values.isdisjoint(_ORDINARY) and screen.axes >= _MANY_AXES
+        return is_rare and not is_forced and bool(_BUSY.match(str(site.form.op)))
+
+    def _update_unseen(self) -> None:
+        self._unseen = functools.reduce(operator.or_, (site.screen for site in self._resting), Screen())
+        for refresh in self._refreshers:
+            refresh()
+
+    def _watch_makers(self) -> None:
+        for op in _aten(_MAKERS):
+            if op not in (self._sites or ()):
+                self._overrides.add(op, {BACKEND: functools.partial(self._hooked, Site(Form(op), {}), BACKEND)})
+        for op in _aten(_MAKERS_SEEN_FROM_ABOVE) if dispatcher.can_fetch_kernels() else ():
+            self._overrides.add(op, {AUTOGRAD: functools.partial(self._hooked, Site(Form(op), {}), AUTOGRAD)})
+
+    def _notice_existing_tensors(self) -> None:
+        npu = torch.get_device_module("npu")
+        if not self._resting or not npu.is_initialized():
+            return
+        if gc.get_freeze_count() and npu.memory_allocated():  # some objects are hidden from the search
+            self._wake(list(self._resting))
+            return
+        with torch._C.DisableTorchFunction():
+            self._notice([value for value in gc.get_objects() if issubclass(type(value), Tensor) and _is_on_npu(value)])
+
+    def _notice(self, values: Any) -> None:
+        with self._lock:
+            self._wake([site for site in self._resting if site.screen.passes(values)])
+
+    def _wake(self, sites: list[Site]) -> None:
+        for site in sites:
+            self._hook(site)
+            self._resting.remove(site)
+        self._update_unseen()
+
+    def _hook(self, site: Site) -> None:
+        op = site.form.op
+        self._overrides.add(op, {key: functools.partial(self._hooked, site, key) for key in _keys(op)})
+
+    def _hooked(self, site: Site, key: str, kernel: Kernel) -> Kernel:
+        passes, places, climb = site.screen.passes, site.form.tensor_places[:3], self._climb
+
+        def refresh() -> None:
+            nonlocal passes
+            passes = (site.screen | self._unseen).passes
+
+        def hook(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if passes((*args, *kwargs.values()) if kwargs else args):
+                return climb(site, key, kernel, keys, args, kwargs, None)
+            try:
+                for place in places:
+                    if place < len(args) and not isinstance(args[place], Tensor):
+                        return with_numbers(kernel, (keys, *args), kwargs)
+                return kernel(keys, *args, **kwargs)
+            except RuntimeError as error:
+                refusal = error
+            return climb(site, key, kernel, keys, args, kwargs, refusal)
+
+        for function in (hook, Screen.passes):
+            dispatcher.hide_from_dynamo(function.__code__)
+        self._refreshers.append(refresh)
+        refresh()
+        return hook
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _climb(
+        self, site: Site, key: str, kernel: Kernel, keys: Any, args: Any, kwargs: Any, error: RuntimeError | None
+    ) -> Any:
+        def native() -> Any:
+            return with_numbers(kernel, (keys, *args), kwargs)
+
+        values = (*args, *kwargs.values())
+        if is_traced(values):
+            if error:
+                raise error
+            return native()
+        if self._unseen.passes(values):
+            self._notice(values)
+        result = self._ladder.climb(site, args, kwargs, native, key == AUTOGRAD, error)
+        if self._resting and self._unseen.passes(made := tree_leaves(result)):
+            self._notice(made)
+        return result
+
+    def _pooling(self, kernel: Kernel) -> Kernel:
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def pool(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with self._ladder.dropping_indices():
+                return kernel(keys, *args, **kwargs)
+
+        return pool  # type: ignore[no-any-return]
+
+
+def _is_on_npu(tensor: Tensor) -> bool:
+    return not is_traced([tensor]) and tensor.device.type == "npu"

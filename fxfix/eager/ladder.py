@@ -1,0 +1,332 @@
+"""The ladder for one eager call: it runs as it is, is cured, is lowered, or runs on the CPU."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import operator
+import os
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch.utils._pytree import tree_leaves
+
+from fxfix import report
+from fxfix.eager import host
+from fxfix.eager.forms import Form
+from fxfix.eager.rehearsal import EagerCall, conformed, rehearse
+from fxfix.eager.screens import COPIES, Screen, screen_for
+from fxfix.errors import CureError, StrictError
+from fxfix.failures import must_pass_through
+from fxfix.graph.source import Frame, Location, location_in
+from fxfix.patterns.arguments import describe_arguments, signature
+from fxfix.patterns.fault import ACLNN, EVERY_OPERATOR, Decline, Fault, operator_name
+from fxfix.patterns.faults.cpu_fallback import CPU_FALLBACK
+from fxfix.patterns.faults.missing_dtype import MISSING_DTYPE, is_refusal
+from fxfix.patterns.matching import MAX_STEPS, Crash, Matcher, Replacement
+from fxfix.report import Event, Recorder
+
+_MAX_PLANS = 2048
+_HOOKS_FILE = os.path.join(os.path.dirname(__file__), "hooks.py")
+# Their second result is in a form of torch_npu's own, for the backward kernel alone.
+_OWN_SECOND_RESULT = ("aten::native_dropout", "aten::log_sigmoid_forward")
+_TRACING_KEYS = (DispatchKey.Python, DispatchKey.Functionalize)
+
+
+def is_traced(values: Iterable[Any]) -> bool:
+    """Fake and functional tensors reach an NPU kernel too, and so do others that hold no memory of their own."""
+    if torch._C._meta_in_tls_dispatch_include():
+        return True
+    tensors = (v for value in values for v in (value if type(value) is list else [value]) if isinstance(v, Tensor))
+    return any(torch._C._dispatch_keys(tensor).has(key) for tensor in tensors for key in _TRACING_KEYS)
+
+
+@dataclass(eq=False)
+class Site:
+    """One overload, with the faults that its calls could meet."""
+
+    form: Form
+    screens: dict[Fault, Screen]
+
+    @functools.cached_property
+    def screen(self) -> Screen:
+        return functools.reduce(operator.or_, self.screens.values(), Screen())
+
+
+@dataclass
+class _Plan:
+    """What is known of the calls with one signature."""
+
+    faults: list[Fault]
+    unwanted: list[Fault]
+    known: dict[str, Any] = field(default_factory=dict)  # of the call's result, once that has been worked out
+    declined: dict[str, bool] = field(default_factory=dict)  # why each replacement is skipped, and whether it crashed
+    skipped: int = 0
+    rehearsed: int = -1
+
+
+class _Lineage(threading.local):
+    """How the call that this thread is making came to be."""
+
+    calls: tuple[Hashable, ...] = ()  # those that it replaces, outermost first
+    faults: frozenset[str] = frozenset()
+    further: dict[str, None] | None = None  # the faults that the outermost replacement has met in its turn
+    drops_indices = False
+
+
+class EagerLadder:
+    def __init__(self, matcher: Matcher, recorder: Recorder, strict: bool) -> None:
+        self.matcher, self._recorder, self._strict = matcher, recorder, strict
+        self._lineage = _Lineage()
+        self._plans: dict[Hashable, _Plan] = {}
+        self._events: dict[Hashable, Event] = {}
+
+    def site(self, form: Form) -> Site:
+        selection, target, screens = self.matcher.selection, self.matcher.target, {}
+        for fault in dict.fromkeys([*selection.concerning(form.plain), *selection.concerning(form.op)]):
+            is_noted = not selection.is_wanted(fault) and fault.in_scope(target, {ACLNN})
+            if is_noted or selection.is_live(fault, target, {ACLNN}):
+                if screen := screen_for(fault, form.op, form.plain, target, fault in selection.own):
+                    screens[fault] = screen
+        return Site(form, screens)
+
+    @contextlib.contextmanager
+    def dropping_indices(self) -> Iterator[None]:
+        """Within the block, only its own backward reads a pool's indices."""
+        with self._changed(drops_indices=True):
+            yield
+
+    @contextlib.contextmanager
+    def _changed(self, **parts: Any) -> Iterator[None]:
+        state = vars(self._lineage)
+        before = dict(state)
+        state.update(parts)
+        try:
+            yield
+        finally:
+            state.clear()
+            state.update(before)
+
+    def climb(
+        self,
+        site: Site,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        native: Callable[[], Any],
+        has_autograd: bool,
+        error: RuntimeError | None = None,
+    ) -> Any:
+        """`error` is what the kernel raised, if it has been tried. With `has_autograd`, cures are differentiated."""
+        if not site.screens:
+            if error:
+                raise error
+            return native()
+        call = self._call(site.form, args, kwargs)
+        key = (site.form.op, signature((call.args, call.kwargs)), call.used, call.made_by)
+        plan = self._plan(site, call, key)
+        if not plan.faults:
+            for fault in plan.unwanted if not self._lineage.calls else ():
+                self._record(report.NOTED, site.form, call, fault, f'left as it is; enable=["{fault.name}"] cures it')
+            try:
+                if error:
+                    raise error
+                return native()
+            except RuntimeError as raised:
+                plan = self._plans[key] = _Plan(self._faults_behind(raised, site, call), [])
+                if not plan.faults:
+                    raise
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch._C.DisableTorchFunction())
+            stack.enter_context(torch._C._DisableAutocast())
+            if not has_autograd:
+                stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
+            return self._replace(site.form, call, key, plan, args, kwargs, native)
+
+    def _call(self, form: Form, args: Sequence[Any], kwargs: Mapping[str, Any]) -> EagerCall:
+        lineage, count = self._lineage, max(len(form.plain._schema.returns), 1)
+        name = form.plain.name()
+        is_unread = name in _OWN_SECOND_RESULT or (lineage.drops_indices and name.endswith("with_indices"))
+        used = (True, False) if is_unread else (True,) * count
+        given = (form.without_numbers(args), form.plain_keywords(kwargs))
+        return EagerCall(form.plain, *given, used, self.matcher.target, lineage.faults)
+
+    def _plan(self, site: Site, call: EagerCall, key: Hashable) -> _Plan:
+        plan = self._plans.get(key)
+        if plan is None or site.screen.is_volatile:
+            values = (*call.args, *call.kwargs.values())
+            met = [
+                fault for fault, screen in site.screens.items() if screen.passes(values) and self._holds(fault, call)
+            ]
+            wanted = [fault for fault in met if self.matcher.selection.is_wanted(fault)]
+            if plan is None or plan.faults not in (wanted, [MISSING_DTYPE]):
+                if len(self._plans) >= _MAX_PLANS:
+                    self._plans.clear()
+                plan = self._plans[key] = _Plan(wanted, [fault for fault in met if fault not in wanted])
+        return plan
+
+    def _holds(self, fault: Fault, call: EagerCall) -> bool:
+        if EVERY_OPERATOR in fault.ops and _is_transfer(call):
+            return False
+        try:
+            return self.matcher.holds(fault, call)
+        except CureError:
+            if call.result is None and fault not in self.matcher.selection.own or not call.is_valid:
+                return False  # the arguments make no sense, and the kernel will say so
+            raise
+
+    def _faults_behind(self, error: RuntimeError, site: Site, call: EagerCall) -> list[Fault]:
+        """The tables can be wrong, and a screen cannot see a result's axes. A refusal comes before any write."""
+        writes_many = len(tree_leaves(site.form.written(call.args, {}))) > 1
+        if not is_refusal(error) or writes_many or str(site.form.op) in COPIES:
+            return []
+        selection = self.matcher.selection
+        met = [fault for fault in site.screens if selection.is_wanted(fault) and self._holds(fault, call)]
+        is_about_dtype = "dimensions" not in str(error) and MISSING_DTYPE in self.matcher.live(call.op, call.routes)
+        return met or [MISSING_DTYPE] * (is_about_dtype and call.op.namespace == "aten")
+
+    def _replace(
+        self,
+        form: Form,
+        call: EagerCall,
+        key: Hashable,
+        plan: _Plan,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        native: Callable[[], Any],
+    ) -> Any:
+        """Rungs 2 and 3, and the way down from there."""
+        lineage = self._lineage
+        if key in lineage.calls or len(lineage.calls) >= MAX_STEPS:
+            raise Decline("its replacements go in a circle")
+        vars(call).update(plan.known)
+        plan.known = {"result": call.result, "is_valid": call.is_valid}
+        # PyTorch's own kernel names a mistake best. But it would take a backward kernel's mask for one.
+        is_valid = call.is_valid or "backward" in call.op.name()
+        replacements = self.matcher.replacements(call, plan.faults) if is_valid else ()
+        for index, replacement in itertools.islice(enumerate(replacements), plan.skipped, None):
+            further = lineage.further if lineage.further is not None else {}
+            try:
+                result = self._run(replacement, call, key, further, plan.rehearsed != index)
+                plan.rehearsed = index
+            except Decline as decline:
+                if isinstance(decline, Crash):  # these values may be to blame, so the next call tries it again
+                    plan = dataclasses.replace(plan, declined=dict(plan.declined))
+                plan.declined[f"{replacement.name}: {decline}"] = isinstance(decline, Crash)
+                plan.skipped = max(plan.skipped, index + 1)
+                continue
+            fault = replacement.fault or plan.faults[0]
+            if lineage.calls:
+                further[fault.name] = None
+            else:
+                self._record_replacement(form, call, fault, replacement, plan, further)
+            return form.write(result, args, kwargs)
+        return self._give_up(form, call, plan, args, kwargs, native)
+
+    def _run(self, replacement: Replacement, call: EagerCall, key: Hashable, further: Any, is_new: bool) -> Any:
+        made_by = self._lineage.faults | ({replacement.fault.name} if replacement.fault else set())
+        try:
+            if is_new:
+                rehearse(replacement, call)
+            with self._changed(calls=(*self._lineage.calls, key), faults=made_by, further=further, drops_indices=False):
+                result = replacement.compute(call.args, call.kwargs)
+                if call.op._schema.is_mutable:
+                    return result
+                inputs = [leaf for leaf in tree_leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor)]
+                expected = call.result if all(call.used) or call.result is None else (call.result[0], None)
+                return conformed(result, expected, inputs)
+        except Decline:
+            raise
+        except Exception as error:
+            if must_pass_through(error) and not isinstance(error, CureError):
+                raise
+            raise replacement.failure(error, call.op) from error
+
+    def _give_up(
+        self,
+        form: Form,
+        call: EagerCall,
+        plan: _Plan,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        native: Callable[[], Any],
+    ) -> Any:
+        """Rungs 4 and 5."""
+        fault = plan.faults[0]
+        if self._lineage.calls:
+            raise Decline(f"it needs {operator_name(call.op)}, but {fault.reason}")
+        is_fallback = plan.faults == [CPU_FALLBACK]
+        is_on_cpu = is_fallback or (host.can_run(form, args, kwargs) and not _is_transfer(call))
+        kind, action = (report.CPU, "runs on the CPU.") if is_on_cpu else (report.OUTSIDE, "runs as it is, uncured.")
+        event = self._event(kind, form, call, fault, action + _tried(plan.declined))
+        if self._strict and call.is_valid:
+            self._recorder.record(event)
+            raise StrictError(f"strict=True, but this call has no cure on the NPU.\n{event}")
+        if not is_on_cpu or is_fallback:
+            self._recorder.record(event, warn=True)
+            return native()
+        result = host.run_on_cpu(form, form.without_numbers(args), kwargs)  # first: a mistake in it is no news of ours
+        self._recorder.record(event, warn=True)
+        return result
+
+    def _record_replacement(
+        self, form: Form, call: EagerCall, fault: Fault, replacement: Replacement, plan: _Plan, further: Iterable[str]
+    ) -> None:
+        cure = replacement.cure
+        action = f"{cure.name}. {cure.summary}".strip() if cure else "PyTorch's decomposition."
+        action += f" Then cured {', '.join(further)}." if further else ""
+        action += _tried(text for text, crashed in list(plan.declined.items()) if crashed)
+        event = self._event(
+            report.CURED if replacement.fault else report.DECOMPOSED, form, call, fault, action, replacement
+        )
+        self._recorder.record(event)
+
+    def _record(self, kind: str, form: Form, call: EagerCall, fault: Fault, action: str) -> None:
+        self._recorder.record(self._event(kind, form, call, fault, action))
+
+    def _event(
+        self, kind: str, form: Form, call: EagerCall, fault: Fault, action: str, used: Replacement | None = None
+    ) -> Event:
+        """One for each cure and line, with the values of its first call, so that new shapes do not grow the report."""
+        cure, location = used.cure.name if used and used.cure else None, _location()
+        key = (kind, form.op, fault.name, cure, *location.values())
+        if key not in self._events:
+            values = describe_arguments(call.op, call.args, call.kwargs)
+            names = {"fault": fault.name, "cure": cure, **location}
+            self._events[key] = Event(kind, operator_name(call.op), fault.reason, action, values, **names)
+        return self._events[key]
+
+
+def _location() -> Location:
+    """Of the outermost hooked call. What lies beneath it is torch_npu's doing, or the simulator's."""
+    frames: list[Frame] = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        frames = [] if frame.f_code.co_filename == _HOOKS_FILE else frames
+        frames.append((frame.f_code.co_filename, frame.f_lineno, ""))
+        frame = frame.f_back
+    location, node = location_in(frames), torch._C._current_autograd_node()
+    if node and not location["source"]:  # autograd's thread has no frame of the user's
+        location["source"] = f"the backward pass, in {node.name()}"
+    return location
+
+
+def _is_transfer(call: EagerCall) -> bool:
+    """A copy that casts nothing on the NPU. Between devices, torch_npu casts on the CPU."""
+    if call.op is torch.ops.aten._to_copy.default:
+        source, device = call.args[0], call.kwargs.get("device") or call.args[0].device
+        return call.kwargs.get("dtype") in (None, source.dtype) or device.type != source.device.type
+    if call.op is torch.ops.aten.copy_.default:
+        into, source = call.args[:2]
+        return not isinstance(source, Tensor) or into.dtype == source.dtype or into.device.type != source.device.type
+    return False
+
+
+def _tried(declined: Iterable[str]) -> str:
+    return f" Tried {listed}." if (listed := "; ".join(list(declined))) else ""

@@ -1,0 +1,114 @@
+"""Tests that are far cheaper than a fault's condition, and that every call which meets the fault passes."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from fxfix.patterns import dtypes, kernels
+from fxfix.patterns.fault import EVERY_OPERATOR, Fault, names_matching
+from fxfix.patterns.faults.cpu_fallback import may_run_on_cpu
+from fxfix.patterns.operators import MAX_AXES, NARROWER
+from fxfix.target import Target
+
+_COMPLEX = frozenset(dtype for dtype in dtypes.EVERY_DTYPE if dtype.is_complex)
+_INTEGRAL = frozenset(dtype for dtype in dtypes.EVERY_DTYPE - _COMPLEX if not dtype.is_floating_point)
+_CHANNELS_LAST = frozenset({torch.channels_last, torch.channels_last_3d})
+_NO_LIMIT = 1 << 30
+# These allocate or copy memory. Rung 5 is built of them, and only a fault that names them concerns them.
+_PLUMBING = re.compile(
+    r"aten\.(_?empty|new_empty|unsafe_empty|resize|set_|is_|_local_scalar|record_stream|_?pin_memory|_has_|_copy_from"
+    r"|_lazy_clone|_fused_sdp_choice|clone|contiguous|_unsafe_view|_assert|_efficientzerotensor|get_|copy_memory_)"
+)
+COPIES = ("aten.copy_.default", "aten._to_copy.default")
+
+
+@dataclass(frozen=True)
+class Screen:
+    """A call passes if it has a tensor or an argument with one of `values`, or a tensor or size of `axes` axes."""
+
+    values: frozenset[Any] = frozenset()  # dtypes and memory formats
+    axes: int = _NO_LIMIT
+    always: bool = False
+    is_volatile: bool = False  # the condition reads more than shapes and dtypes, so its answer cannot be kept
+
+    def __or__(self, other: "Screen") -> "Screen":
+        either = (self.always or other.always, self.is_volatile or other.is_volatile)
+        return Screen(self.values | other.values, min(self.axes, other.axes), *either)
+
+    def passes(self, arguments: Iterable[Any]) -> bool:
+        """This runs at every call of a hooked operator."""
+        if self.always:
+            return True
+        for value in arguments:
+            if isinstance(value, Tensor):
+                if value.dtype in self.values or value.ndim >= self.axes:
+                    return True
+            elif (kind := type(value)) is list:
+                if value and (len(value) >= self.axes if type(value[0]) is int else self.passes(value)):
+                    return True
+            elif kind is torch.dtype or kind is torch.memory_format:
+                if value in self.values:
+                    return True
+            elif kind is complex and torch.complex64 in self.values:
+                return True
+        return False
+
+
+_EVERY_CALL = Screen(always=True)
+
+
+def _of(values: Iterable[Any]) -> Screen | None:
+    return Screen(chosen) if (chosen := frozenset(values)) else None
+
+
+def _rank(op: OpOverload, target: Target) -> Screen | None:
+    if str(op) in COPIES or op.namespace != "aten":
+        return None
+    # One axis short of the limit: `stack` adds one.
+    return Screen(axes=7 if "matmul" in op.name() else MAX_AXES)
+
+
+def _missing_dtype(op: OpOverload, target: Target) -> Screen | None:
+    return None if str(op) in COPIES else _of(dtypes.refused_dtypes(op, target))
+
+
+# By the fault's name. None: no call of this operator meets it.
+_SCREENS: dict[str, Callable[[OpOverload, Target], Screen | None]] = {
+    "rank": _rank,
+    "copy_rank": lambda op, target: Screen(axes=MAX_AXES + 1),
+    "float64": lambda op, target: _of(NARROWER if op.namespace == "aten" else ()),
+    "missing_dtype": _missing_dtype,
+    "result_dtype": lambda op, target: _of(dtypes.mistyped_dtypes(op, target)),
+    "missing_cast": lambda op, target: _of(dtypes.uncast_dtypes(target)),
+    "cpu_fallback": lambda op, target: _EVERY_CALL if may_run_on_cpu(op) else None,
+    "channels_last": lambda op, target: _of(_CHANNELS_LAST),
+    "integer_matmul": lambda op, target: _of(_INTEGRAL),
+    "integer_sort": lambda op, target: _of(_INTEGRAL),
+    "complex_indexing": lambda op, target: _of(_COMPLEX),
+    "complex_magnitude": lambda op, target: _of(_COMPLEX),
+    "host_read": lambda op, target: dataclasses.replace(_EVERY_CALL, is_volatile=True),
+    "foreach_format": lambda op, target: dataclasses.replace(_EVERY_CALL, is_volatile=True),
+}
+
+
+def screen_for(fault: Fault, op: OpOverload, plain: OpOverload, target: Target, is_users: bool) -> Screen | None:
+    """`op` is the overload to hook, and `plain` its plain form. None if the hook need not think of this fault."""
+    is_general = EVERY_OPERATOR in fault.ops
+    if is_general and not is_users and (_PLUMBING.match(str(op)) or not _reaches_a_kernel(op)):
+        return None
+    if is_general and is_users and not _reaches_a_kernel(op) and set(names_matching(plain)).isdisjoint(fault.ops):
+        return None
+    return _EVERY_CALL if is_users or fault.name not in _SCREENS else _SCREENS[fault.name](plain, target)
+
+
+def _reaches_a_kernel(op: OpOverload) -> bool:
+    """An operator that is made of others meets a general fault in those."""
+    if kernels.is_made_of_others(op):
+        return bool(kernels.has_kernel(op, "PrivateUse1") and kernels.compiled_kernel_file(op, "PrivateUse1"))
+    return kernels.has_kernel(op, "PrivateUse1") or kernels.has_kernel(op, "CPU")

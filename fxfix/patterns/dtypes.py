@@ -1,0 +1,66 @@
+"""Which dtypes a call computes in, and which of those the chip's kernels lack."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from fxfix.limits import aclnn, operators
+from fxfix.patterns.arguments import by_name
+from fxfix.patterns.fault import Call
+from fxfix.target import Target
+
+EVERY_DTYPE = frozenset(value for value in vars(torch).values() if isinstance(value, torch.dtype))
+FLOAT8 = frozenset(dtype for dtype in EVERY_DTYPE if str(dtype).startswith("torch.float8"))
+SIGNED_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# The arguments that say where, and not what.
+_PLACES = frozenset(
+    {"index", "indices", "mask", "condition", "offsets", "repeats", "sorter", "offset2bag", "bag_size", "pivots"}
+)
+
+
+def _named(names: Iterable[str]) -> frozenset[torch.dtype]:
+    return frozenset(getattr(torch, name) for name in names)
+
+
+def refused_dtypes(op: Any, target: Target) -> frozenset[torch.dtype]:
+    return _named(operators.refused(str(op), target.family))
+
+
+def mistyped_dtypes(op: Any, target: Target) -> frozenset[torch.dtype]:
+    return _named(operators.mistyped(str(op), target.family))
+
+
+def uncast_dtypes(target: Target) -> frozenset[torch.dtype]:
+    """Those that the chip cannot even convert. The tables name two float8 types, and one stands for the others."""
+    lacking = {dtype for dtype in (torch.bfloat16, *FLOAT8) if not aclnn.takes("aclnnCast", dtype, target.family)}
+    return frozenset(lacking | FLOAT8 if torch.float8_e4m3fn in lacking else lacking)
+
+
+def _is_place(name: str, value: Any) -> bool:
+    is_class = name == "target" and isinstance(value, Tensor) and value.dtype == torch.int64
+    return name in _PLACES or is_class
+
+
+def operands(arguments: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors whose elements are computed with."""
+    leaves = tree_leaves([value for name, value in arguments.items() if not _is_place(name, value)])
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def map_operands(change: Callable[[Any], Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """`change` sees those tensors, and every number and setting."""
+    return {name: value if _is_place(name, value) else tree_map(change, value) for name, value in arguments.items()}
+
+
+def working_dtypes(call: Call) -> set[torch.dtype]:
+    """Of the operands that reach a kernel as tensors, of `dtype=`, and of a complex number."""
+    arguments = by_name(call.op, call.args, call.kwargs)
+    tensors = operands(arguments)
+    has_npu = any(tensor.device.type != "cpu" for tensor in tensors)
+    found = {tensor.dtype for tensor in tensors if not (has_npu and tensor.device.type == "cpu")}
+    found |= {value for value in arguments.values() if isinstance(value, torch.dtype)}
+    is_complex = any(isinstance(value, complex) for value in arguments.values())
+    return found | {torch.complex64} if is_complex and torch.complex128 not in found else found

@@ -1,0 +1,148 @@
+"""Results that torch_npu gives in another dtype than PyTorch, or in another form."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxfix.patterns import dtypes
+from fxfix.patterns.calls import call_with
+from fxfix.patterns.fault import ACLNN, Call, Decline, Example, Fault, ReadInSource, Scope
+from fxfix.patterns.lowerings.max_pooling import pool_by_axis, scatter_to_indices
+from fxfix.patterns.toolkit import aten, is_static
+
+_EAGER = Scope(routes={ACLNN})
+
+
+def _is_mistyped(call: Call) -> bool:
+    mistyped = RESULT_DTYPE.name not in call.made_by and dtypes.mistyped_dtypes(call.op, call.target)
+    return bool(mistyped and call.used[-1] and mistyped & dtypes.working_dtypes(call))
+
+
+RESULT_DTYPE: Fault = Fault(
+    "result_dtype",
+    when=_is_mistyped,
+    reason="torch_npu gives the result another dtype than PyTorch does",
+    applies=_EAGER,
+    evidence=ReadInSource("op-plugin, op_plugin/ops/opapi"),
+    examples=[
+        Example(torch.logit, lambda: [torch.tensor([0, 1, 2])]),
+        Example(
+            lambda x: F.max_pool3d(x, 2, return_indices=True), lambda: [torch.randn(1, 2, 4, 4, 4, requires_grad=True)]
+        ),
+    ],
+)
+
+
+@RESULT_DTYPE.cure_for(aten.logit.default)
+def cast_first(x: Tensor, call: Call, **rest: Any) -> Any:
+    """Cast the integers to the result's dtype first."""
+    return call_with(call.op, x=x.to(call.result.dtype), **rest)
+
+
+@RESULT_DTYPE.cure_for(aten.max_pool3d_with_indices.default, aten.adaptive_max_pool3d.default)
+def widen_indices(call: Call, **arguments: Any) -> Any:
+    """Cast the indices to int64."""
+    values, indices = call_with(call.op, **arguments)
+    return values, aten._to_copy(indices, dtype=torch.int64)  # a trace takes them for int64, and would drop `long()`
+
+
+@RESULT_DTYPE.cure_for(aten.l1_loss.default)
+def mean_magnitude(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """Reduce the magnitudes of the differences."""
+    distances = (x - target).abs()
+    return (distances, distances.mean(), distances.sum())[reduction]
+
+
+_KAISER = "aten.kaiser_window"
+
+WINDOW_FUNCTIONS = Fault(
+    "window_functions",
+    when=lambda dtype, call: dtype is None or str(call.op.overloadpacket) == _KAISER,
+    reason="with no dtype, torch_npu computes a window in int64; kaiser_window has no kernel, and fails an assertion",
+    applies=_EAGER,
+    evidence=ReadInSource("torch_npu, csrc/aten/common/TensorFactories.cpp"),
+    symptoms=[r"INTERNAL ASSERT FAILED at \S*DispatchStub\.cpp", r"DispatchStub: missing kernel for npu"],
+    examples=[Example(lambda x: x * torch.hann_window(8, device=x.device), lambda: [torch.randn(2, 8)])],
+)
+
+
+@WINDOW_FUNCTIONS.cure_for(*(f"aten.{name}_window" for name in ("hann", "hamming", "bartlett", "blackman")))
+def name_the_dtype(call: Call, dtype: None, **rest: Any) -> Any:
+    """Ask for the default dtype by name."""
+    return call_with(call.op, dtype=torch.get_default_dtype(), **rest)
+
+
+@WINDOW_FUNCTIONS.cure_for(_KAISER)
+def kaiser_by_formula(window_length: int, dtype: torch.dtype | None, device: Any, **rest: Any) -> Tensor:
+    """Take the ratio of two Bessel functions, each without its exponential factor."""
+    dtype, beta = dtype or torch.get_default_dtype(), abs(rest.get("beta", 12.0))
+    if dtype == torch.float64 or not dtype.is_floating_point or window_length < 0:
+        raise Decline("it is not a window in single or half precision")
+    if window_length <= 1:
+        return torch.ones(window_length, dtype=dtype, device=device)
+    span = window_length - (not rest.get("periodic", True))
+    places = torch.arange(window_length, dtype=torch.float32, device=device)
+    radius = (places * (span - places)).sqrt() * (2 * beta / span)
+    scaled: Tensor = torch.special.i0e(radius) / torch.special.i0e(radius.new_full((), beta))
+    return (scaled * (radius - beta).exp()).to(dtype)
+
+
+_POOL, _POOL_BACKWARD = aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default
+# A backward graph is told that every pool's indices are int64, and is compiled after its forward graph. So the windows
+# of the pools whose indices were made true are kept. One that only looks like them is slower, and still right.
+_with_true_indices: set[Hashable] = set()
+
+
+def _window(x: Tensor, kernel_size: list[int], stride: list[int]) -> Hashable:
+    sizes = (*kernel_size, *stride)
+    return (x.dtype, x.dim(), tuple(map(int, sizes)) if is_static(*sizes) else math.inf)
+
+
+def _meets_mask(call: Call, x: Tensor, kernel_size: list[int], stride: list[int], **rest: Any) -> bool:
+    if call.op is _POOL:
+        return call.used[1] and MAX_POOL_MASK.name not in call.made_by
+    if not call.graph_routes:
+        return bool(rest["indices"].dtype == torch.int64)
+    is_fresh = bool(call.made_by & {MAX_POOL_MASK.name, "max_pool_indices"})  # from the kernel, a moment ago
+    return not is_fresh and not _with_true_indices.isdisjoint(
+        {_window(x, kernel_size, stride), (x.dtype, x.dim(), math.inf)}
+    )
+
+
+MAX_POOL_MASK: Fault = Fault(
+    "max_pool_mask",
+    when=_meets_mask,
+    reason="in place of a 1D or 2D max pool's indices, aclnn gives an int8 mask of another shape (on an A5, int32)",
+    applies=_EAGER,
+    evidence=ReadInSource("op-plugin, op_plugin/ops/opapi/MaxPool2dWithIndicesKernelNpuOpApi.cpp"),
+    symptoms=[
+        r"aclnnMaxPool2dWithMaskBackward[\s\S]{0,600}indices",
+        r"elements in indices should be type int64 but got: Char",
+    ],
+    examples=[
+        Example(
+            lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True),
+            lambda: [torch.randn(2, 3, 7, 6, requires_grad=True)],
+        )
+    ],
+)
+
+
+@MAX_POOL_MASK.cure_for(_POOL, name="window_maxima")
+def pool_with_true_indices(x: Tensor, call: Call, **geometry: Any) -> tuple[Tensor, Tensor]:
+    """Find each window's maximum and its place, one axis at a time."""
+    if call.graph_routes:
+        _with_true_indices.add(_window(x, geometry["kernel_size"], geometry["stride"]))
+    return pool_by_axis(x, **geometry)
+
+
+@MAX_POOL_MASK.cure_for(_POOL_BACKWARD)
+def gradient_without_mask(grad_output: Tensor, x: Tensor, indices: Tensor, call: Call, **geometry: Any) -> Any:
+    """Add each gradient at its index; in a graph, pool again for the mask."""
+    if not call.graph_routes:
+        return scatter_to_indices(grad_output, x, indices, call)
+    return _POOL_BACKWARD(grad_output, x, **geometry, indices=_POOL(x, **geometry)[1])
