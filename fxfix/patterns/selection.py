@@ -43,7 +43,8 @@ class Selection:
         if op not in self._by_operator:
             names = {*names_matching(op), EVERY_OPERATOR}
             found = [fault for fault in self.faults if not names.isdisjoint(fault.ops)]
-            self._by_operator[op] = sorted(found, key=lambda f: (f not in self.own, EVERY_OPERATOR not in f.ops))
+            found.sort(key=lambda f: (f not in self.own, f.is_last_resort, EVERY_OPERATOR not in f.ops))
+            self._by_operator[op] = found
         return self._by_operator[op]
 
     def is_forced(self, fault: Fault) -> bool:

@@ -85,26 +85,39 @@ def write_by_bits(x: Tensor, src: Tensor, call: Call) -> Any:
     return x if call.op is _COPY_INTO else written.view(x.dtype)
 
 
+def _are_dense(x: Tensor, src: Tensor) -> bool:
+    return x.shape == src.shape and x.is_contiguous() and src.is_contiguous()
+
+
 def _copies_many_axes(call: Call, x: Tensor, src: Any) -> bool:
     is_on_one_device = isinstance(src, Tensor) and src.device.type == x.device.type
-    return not call.graph_routes and is_on_one_device and x.dim() > MAX_AXES and x.numel() > 0
+    if not is_on_one_device or x.dim() <= MAX_AXES or x.numel() == 0:
+        return False
+    return not call.graph_routes or _are_dense(x, src)  # a graph does not keep strides
 
 
 COPY_RANK = Fault(
     "copy_rank",
     op=_COPY_INTO,
-    when=_copies_many_axes,  # in a graph, `rank` has made every view dense
+    when=_copies_many_axes,
     reason=f"the kernel behind contiguous, reshape, clone and casts takes up to {MAX_AXES} axes",
     applies=Scope(routes={ACLNN}),
     evidence=ReadInSource("CANN ops-math, common/inc/op_api/op_api_def.h"),
     symptoms=[r"(?P<kernel>aclnnInplaceCopy)\b[\s\S]{0,600}cannot be larger than 8 dimensions"],
-    examples=[Example(lambda x: x.permute(*range(8, -1, -1)).flatten(), lambda: [torch.randn([2] * 9)])],
+    examples=[
+        Example(
+            lambda x: x.copy_(x.permute(*range(8, -1, -1)).flatten().view(x.shape) * 2), lambda: [torch.randn([2] * 9)]
+        )
+    ],
 )
 
 
 @COPY_RANK.cure
 def copy_in_slices(x: Tensor, src: Tensor) -> Tensor:
     """Merge the axes that are neighbours in both tensors' memory, and copy slice by slice if too many are left."""
+    if _are_dense(x, src):
+        x.view(-1).copy_(src.view(-1))
+        return x
     src = src.expand(x.shape)
     axes: list[tuple[int, int, int]] = []  # a size and two strides
     for size, step, source_step in sorted(zip(x.shape, x.stride(), src.stride(), strict=True), key=lambda a: -a[1]):

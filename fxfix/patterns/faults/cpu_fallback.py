@@ -45,6 +45,7 @@ CPU_FALLBACK = Fault(
     "cpu_fallback",
     op=EVERY_OPERATOR,
     when=_runs_on_cpu,
+    is_last_resort=True,
     reason="torch_npu has no kernel for it, so it waits for the chip and computes on the CPU",
     applies=Scope(routes={ACLNN}),
     evidence=[

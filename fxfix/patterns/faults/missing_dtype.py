@@ -80,6 +80,7 @@ MISSING_DTYPE = Fault(
     "missing_dtype",
     op=EVERY_OPERATOR,
     when=_lacks_kernel,
+    is_last_resort=True,
     reason="the operator's kernel does not take this dtype on this chip",
     applies=Scope(routes={ACLNN}),
     evidence=[
