@@ -84,7 +84,9 @@ _SCREENS: dict[str, Callable[[OpOverload, Target], Screen | None]] = {
     "copy_rank": lambda op, target: Screen(axes=MAX_AXES + 1),
     "float64": lambda op, target: _of(NARROWER if op.namespace == "aten" else ()),
     "missing_dtype": _missing_dtype,
-    "result_dtype": lambda op, target: _of(dtypes.mistyped_dtypes(op, target)),
+    "mistyped_result": lambda op, target: _of(
+        [torch.int64] if "backward" in op.name() else dtypes.mistyped_dtypes(op, target)
+    ),
     "missing_cast": lambda op, target: _of(dtypes.uncast_dtypes(target)),
     "cpu_fallback": lambda op, target: _EVERY_CALL if may_run_on_cpu(op) else None,
     "channels_last": lambda op, target: _of(_CHANNELS_LAST),

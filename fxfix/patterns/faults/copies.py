@@ -105,9 +105,7 @@ COPY_RANK = Fault(
     evidence=ReadInSource("CANN ops-math, common/inc/op_api/op_api_def.h"),
     symptoms=[r"(?P<kernel>aclnnInplaceCopy)\b[\s\S]{0,600}cannot be larger than 8 dimensions"],
     examples=[
-        Example(
-            lambda x: x.copy_(x.permute(*range(8, -1, -1)).flatten().view(x.shape) * 2), lambda: [torch.randn([2] * 9)]
-        )
+        Example(lambda x: x.copy_(x.transpose(0, 8).flatten().view(x.shape) * 2), lambda: [torch.randn([2] * 9)])
     ],
 )
 

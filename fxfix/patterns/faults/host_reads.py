@@ -72,8 +72,8 @@ MASKED_ASSIGNMENT = Fault(
     symptoms=[r"(?P<kernel>aclnnIndexPutImpl)\b[\s\S]{0,600}(DT_BOOL|(?i:aicpu|507018))"],
     examples=[
         Example(
-            lambda x, mask, rows: x.index_put([mask], rows),
-            lambda: [torch.randn(4, 3), torch.tensor([True, False, True, False]), torch.randn(2, 3)],
+            lambda x, mask, row: x.index_put([mask], row),
+            lambda: [torch.randn(4, 3), torch.tensor([True, False, True, False]), torch.randn(3)],
             target="310P",
         )
     ],

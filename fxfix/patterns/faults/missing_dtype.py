@@ -117,6 +117,13 @@ def _check_taken(call: Call, dtype: torch.dtype) -> None:
         raise Decline(f"the kernel does not take {dtype} either")
 
 
+def _resolved(call: Call, value: Any) -> Any:
+    """With no lazy conjugate, which a trace does not show."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.clone() if call.graph_routes and value.is_complex() else value.resolve_conj().resolve_neg()
+
+
 def _as_results(call: Call, result: Any, convert: Any, otherwise: torch.dtype) -> Any:
     """Convert each result to the dtype that the call gives. Indices, and a backward kernel's own masks, stay."""
     results = list(result) if isinstance(result, list | tuple) else [result]
@@ -146,7 +153,7 @@ def as_bits(call: Call, **arguments: Any) -> Any:
 
     def reinterpreted(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return value.to(dtype).resolve_conj().resolve_neg().view(bits)
+            return _resolved(call, value.to(dtype)).view(bits)
         return bits if value is dtype else value
 
     changed = dtypes.map_operands(reinterpreted, arguments)
@@ -248,6 +255,7 @@ _DRAWN = {"aten.rand": 1, "aten.rand_like": 1, "aten.uniform": 1, "aten.randn": 
 @MISSING_DTYPE.cure
 def as_real_pairs(call: Call, **arguments: Any) -> Any:
     """Compute with the real and imaginary parts."""
+    arguments = dtypes.map_operands(functools.partial(_resolved, call), arguments)
     packet, tensors, dtype = _packet(call), dtypes.operands(arguments), _only_dtype(call, arguments)
     if not dtype.is_complex or arguments.get("alpha", 1) != 1 and packet in _BY_PARTS:
         raise Decline("it is not about complex parts")

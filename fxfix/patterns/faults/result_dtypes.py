@@ -17,13 +17,18 @@ from fxfix.patterns.toolkit import aten, is_static
 _EAGER = Scope(routes={ACLNN})
 
 
+_POOL_GRADIENTS = (aten.max_pool3d_with_indices_backward.default, aten.adaptive_max_pool3d_backward.default)
+
+
 def _is_mistyped(call: Call) -> bool:
-    mistyped = RESULT_DTYPE.name not in call.made_by and dtypes.mistyped_dtypes(call.op, call.target)
+    if call.op in _POOL_GRADIENTS:
+        return bool(call.args[-1].dtype == torch.int64)
+    mistyped = MISTYPED_RESULT.name not in call.made_by and dtypes.mistyped_dtypes(call.op, call.target)
     return bool(mistyped and call.used[-1] and mistyped & dtypes.working_dtypes(call))
 
 
-RESULT_DTYPE: Fault = Fault(
-    "result_dtype",
+MISTYPED_RESULT: Fault = Fault(
+    "mistyped_result",
     when=_is_mistyped,
     reason="torch_npu gives the result another dtype than PyTorch does",
     applies=_EAGER,
@@ -37,20 +42,26 @@ RESULT_DTYPE: Fault = Fault(
 )
 
 
-@RESULT_DTYPE.cure_for(aten.logit.default)
+@MISTYPED_RESULT.cure_for(aten.logit.default)
 def cast_first(x: Tensor, call: Call, **rest: Any) -> Any:
     """Cast the integers to the result's dtype first."""
     return call_with(call.op, x=x.to(call.result.dtype), **rest)
 
 
-@RESULT_DTYPE.cure_for(aten.max_pool3d_with_indices.default, aten.adaptive_max_pool3d.default)
+@MISTYPED_RESULT.cure_for(aten.max_pool3d_with_indices.default, aten.adaptive_max_pool3d.default)
 def widen_indices(call: Call, **arguments: Any) -> Any:
     """Cast the indices to int64."""
     values, indices = call_with(call.op, **arguments)
     return values, aten._to_copy(indices, dtype=torch.int64)  # a trace takes them for int64, and would drop `long()`
 
 
-@RESULT_DTYPE.cure_for(aten.l1_loss.default)
+@MISTYPED_RESULT.cure_for(*_POOL_GRADIENTS)
+def narrow_indices(indices: Tensor, call: Call, **rest: Any) -> Any:
+    """Cast the indices back to the int32 that the kernel reads."""
+    return call_with(call.op, indices=indices.int(), **rest)
+
+
+@MISTYPED_RESULT.cure_for(aten.l1_loss.default)
 def mean_magnitude(x: Tensor, target: Tensor, reduction: int) -> Tensor:
     """Reduce the magnitudes of the differences."""
     distances = (x - target).abs()
