@@ -194,6 +194,7 @@ class Sweep:
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
         for number in _TIMERS:
             signal.signal(number, signal.SIG_DFL)  # which is to die
+        torch._dynamo.config.run_gc_after_compile = False
         gc.freeze()
         gc.set_threshold(100_000)  # a compile makes millions of objects
         try:

@@ -12,6 +12,8 @@ from support import ROOT
 from benchmarks import models, tiny_transformers
 from benchmarks.measuring import FAILS, SPLIT, WHOLE, WRONG, Setting, measure
 
+pytestmark = pytest.mark.npu
+
 
 @pytest.mark.parametrize(
     ("name", "setting"),
@@ -53,6 +55,8 @@ def test_each_kind_of_miss_is_measured_as_one(function, backend, outcome, words)
 SWEEP = """
 import argparse, os, sys
 from benchmarks.measuring import Setting, Sweep
+
+pytestmark = pytest.mark.npu
 from benchmarks.models import Unbuildable
 
 def build(name):
