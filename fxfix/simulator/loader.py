@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 from fxfix import simulator
 from fxfix.errors import CompilerUnavailable, OptionError, SimulatorUnavailable
 from fxfix.private import hooked
-from fxfix.simulator import cann, wheel
+from fxfix.simulator import cann, signals, wheel
 from fxfix.target import Target
 
 if TYPE_CHECKING:
@@ -205,6 +205,7 @@ def _load(root: Path, libraries: Path, simulation: Simulation, compute: bool) ->
     library = cann.load(libraries)
     callbacks = (kernels.callback(library, target), capture.callback(library)) if compute else (None, None)
     library.fxfix_configure(simulation.chip.encode(), str(target.release).encode(), *callbacks)
+    signals.keep_from_torchair()
     _import_torch_npu(torch, root)
     atexit.register(library.fxfix_stop_replays)
     if compute:

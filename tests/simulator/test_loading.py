@@ -1,6 +1,7 @@
 """Getting the simulator into a process, and what is said where that cannot be done."""
 
 import os
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -85,6 +86,12 @@ def test_a_loaded_torch_npu_or_torchair_is_never_replaced(monkeypatch):
 def test_the_target_must_name_a_chip(target):
     with pytest.raises(fxfix.OptionError):
         fxfix.simulate(target)
+
+
+def test_torchair_does_not_take_over_signals():
+    assert any(name.endswith("torchair.core._backend") for name in sys.modules)
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    assert not any("torchair" in getattr(handler, "__module__", "") for handler in handlers)
 
 
 def test_asking_whether_it_is_active_imports_no_torch():
