@@ -80,6 +80,7 @@ RETIRED = frozenset(
         "clamp_by_maximum",
         "clamp_by_minimum",
         "gather_blocks",
+        "mish",
         "take_flat",
     ]
 )

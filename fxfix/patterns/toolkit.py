@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 
 aten: Any = torch.ops.aten
@@ -17,6 +17,20 @@ aten: Any = torch.ops.aten
 def is_static(*values: Any) -> bool:
     """Do these tensors and numbers hold no symbolic size? Asking adds no guard."""
     return not any(has_free_symbols(value.shape if isinstance(value, Tensor) else value) for value in values)
+
+
+def is_at_most(size: int, bound: int) -> bool:
+    """The answer is guarded. For a size that depends on data it is no."""
+    return not free_unbacked_symbols(size) and bool(size <= bound)
+
+
+def is_integral(x: Tensor) -> bool:
+    return not (x.is_floating_point() or x.is_complex())
+
+
+def require(holds: Tensor, message: str) -> None:
+    """Raise where eager would on seeing the data. The host has to wait for the answer, as it does in eager."""
+    aten._assert_async.msg(holds, message)
 
 
 def widened(x: Tensor) -> Tensor:
@@ -34,6 +48,11 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     """A vector shaped to broadcast along one axis of a tensor of this rank."""
     later = rank - 1 - axis % rank
     return vector[(slice(None), *[None] * later)] if later else vector
+
+
+def not_wrapping(index: Tensor, size: int) -> Tensor:
+    """Move negative places past the end, where they fail as in eager. GE's scatter would count them from the back."""
+    return index.masked_fill(index < 0, size)
 
 
 def table(device: torch.device, build: Callable[..., Tensor], *arguments: Hashable) -> Tensor:

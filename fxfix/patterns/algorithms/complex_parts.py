@@ -29,7 +29,7 @@ def parts_of(x: Tensor) -> tuple[Tensor, Tensor]:
 def from_parts(real: Tensor, imaginary: Tensor) -> Tensor:
     real, imaginary = torch.broadcast_tensors(real, imaginary)
     # Flat, because with more axes `stack` may choose a channels-last layout, which the view refuses.
-    return torch.view_as_complex(torch.stack([real.flatten(), imaginary.flatten()], -1)).view(real.shape)
+    return torch.view_as_complex(torch.stack([real.flatten(), imaginary.flatten()], -1).view(*real.shape, 2))
 
 
 def _part(value: Any, index: int) -> Any:

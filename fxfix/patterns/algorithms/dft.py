@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fxfix.patterns.toolkit import pad_axis, table
 
 LARGEST_PRIME = 509  # a prime factor needs a dense table, here of 4 MB
-_LONGEST_DENSE = 256
+LONGEST_DENSE = 256
 _LARGEST_RADIX = 64
 _LONGEST_FOLDED = 4096  # up to this length, a table for each twiddle is small enough, and saves passes over the data
 
@@ -52,7 +52,7 @@ def first_of(x: Tensor, axis: int, count: int) -> Tensor:
 def _radix(length: int) -> int:
     """The factor to split off, or 1 to take the whole length at once."""
     factors = [factor for factor in range(2, min(math.isqrt(length), LARGEST_PRIME) + 1) if length % factor == 0]
-    if length <= _LONGEST_DENSE or not factors:
+    if length <= LONGEST_DENSE or not factors:
         return 1
     return max((factor for factor in factors if factor <= _LARGEST_RADIX), default=factors[0])
 
@@ -86,19 +86,19 @@ def _transform_columns(values: Tensor, parts: int, columns: int, transform: Tran
     return result, outputs * radix
 
 
-def _roots(powers: Tensor, length: int, inverse: bool) -> Tensor:
+def roots(powers: Tensor, length: int, inverse: bool) -> Tensor:
     """The cosines and sines of these powers of the root of unity, in float64."""
     powers = powers % length  # in integers, as a large angle would lose digits
     angles = powers.double() * ((2 if inverse else -2) * math.pi / length)
-    roots = torch.stack([angles.cos(), angles.sin()])
-    return torch.where(4 * powers % length == 0, roots.round(), roots)  # quarter turns are exact
+    parts = torch.stack([angles.cos(), angles.sin()])
+    return torch.where(4 * powers % length == 0, parts.round(), parts)  # quarter turns are exact
 
 
 def _matrices(transform: Transform, rows: int, parts: int, groups: int, dtype: torch.dtype) -> Tensor:
     """[groups, (part, output), (row, part)]. Group g takes the inputs g, g + groups, and so on."""
     places = torch.arange(rows * groups).view(rows, groups).t()
     powers = places[:, None, :] * torch.arange(transform.outputs)[:, None]
-    cos, sin = _roots(powers, transform.length, transform.inverse) / transform.divisor
+    cos, sin = roots(powers, transform.length, transform.inverse) / transform.divisor
     blocks = torch.stack([torch.stack([cos, -sin], -1), torch.stack([sin, cos], -1)], 1)
     return blocks[:, : transform.parts, :, :, :parts].reshape(groups, -1, rows * parts).to(dtype)
 
@@ -108,4 +108,4 @@ def _matrix(transform: Transform, rows: int, parts: int, dtype: torch.dtype) -> 
 
 
 def _twiddles(length: int, radix: int, inverse: bool, dtype: torch.dtype) -> Tensor:
-    return _roots(torch.outer(torch.arange(length // radix), torch.arange(radix)), length, inverse)[..., None].to(dtype)
+    return roots(torch.outer(torch.arange(length // radix), torch.arange(radix)), length, inverse)[..., None].to(dtype)

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from fxfix.patterns.algorithms.complex_parts import from_pairs, pairs_of
-from fxfix.patterns.algorithms.dft import LARGEST_PRIME, Transform, first_of, has_small_factors, multiply_by_tables
+from fxfix.patterns.algorithms.dft import (
+    LARGEST_PRIME,
+    LONGEST_DENSE,
+    Transform,
+    first_of,
+    has_small_factors,
+    multiply_by_tables,
+    roots,
+)
 from fxfix.patterns.fault import GE, Call, Decline, Example, Fault, ReadInSource, Scope, Trigger
 from fxfix.patterns.toolkit import along, aten, is_static, pad_axis, table, widened
 
@@ -65,9 +73,33 @@ def _by_tables(values: Tensor, axis: int, transform: Transform, normalization: i
 def _by_forward_fft(values: Tensor, axis: int, transform: Transform, normalization: int) -> Tensor:
     values = pad_axis(pad_axis(values, -1, 0, 2 - values.shape[-1]), axis, 0, transform.length - values.shape[axis])
     # Swapping the real and imaginary parts, before and after, reverses the direction.
-    values = pairs_of(_C2C(from_pairs(values.flip(-1) if transform.inverse else values), [axis], normalization, True))
-    values = values.flip(-1) if transform.inverse else values
-    return first_of(first_of(values, axis, transform.outputs), -1, transform.parts)
+    values = pairs_of(_C2C(from_pairs(values.flip(-1) if transform.inverse else values), [axis], 0, True))
+    values = first_of(values, axis, transform.outputs)
+    values = first_of(values.flip(-1) if transform.inverse else values, -1, transform.parts)
+    # The converter would divide in complex numbers, which AI Core does not.
+    return values / values.new_full((), transform.length) ** (normalization / 2) if normalization else values
+
+
+def _mixers(length: int, normalization: int, trailing_axes: int, dtype: torch.dtype) -> Tensor:
+    """What multiplies the mirrored spectrum, and what multiplies its conjugate: 1 + iw and 1 - iw, for each root w."""
+    cos, sin = roots(torch.arange(length // 2, 0, -1), length, inverse=True)
+    mixers = torch.stack([torch.stack([1 - sin, cos], -1), torch.stack([1 + sin, -cos], -1)])
+    return (mixers / length ** (normalization / 2)).view(2, -1, *[1] * trailing_axes, 2).to(dtype)
+
+
+def _conjugator(bins: int, trailing_axes: int, dtype: torch.dtype) -> Tensor:
+    return torch.tensor([1, -1], dtype=dtype).expand(bins, *[1] * trailing_axes, 2)
+
+
+def _real_by_half_length(values: Tensor, axis: int, length: int, normalization: int) -> Tensor:
+    """A real signal's even and odd samples are the two parts of one complex transform of half the length."""
+    half, trailing_axes = length // 2, values.dim() - 2 - axis
+    values = pad_axis(values, axis, 0, half + 1 - values.shape[axis])
+    mirrored = values.narrow(axis, 1, half).flip(axis)  # read backwards, a forward transform is an inverse one
+    conjugate = values.narrow(axis, 0, half) * table(values.device, _conjugator, half, trailing_axes, values.dtype)
+    first, second = table(values.device, _mixers, length, normalization, trailing_axes, values.dtype).unbind()
+    mixed = from_pairs(mirrored) * from_pairs(first) + from_pairs(conjugate) * from_pairs(second)
+    return pairs_of(_C2C(mixed, [axis], 0, True)).movedim(-1, axis + 1).flatten(axis, axis + 1)
 
 
 def _complex_passes(method: _Method, values: Tensor, axes: list[int], normalization: int, inverse: bool) -> Tensor:
@@ -118,16 +150,22 @@ def _fourier(method: _Method, call: Call, x: Tensor, dim: list[int], normalizati
     length = rest["last_dim_size"]
     values = first_of(widened(pairs_of(x)), last, length // 2 + 1)
     values = _complex_passes(method, values, others, normalization, inverse=True)
+    values = _real_where_own_mirror(values, last, length)
+    if method is _by_forward_fft and is_static(length) and length % 2 == 0:
+        return _real_by_half_length(values, last, int(length), normalization).to(call.result.dtype)
     # A mirror image doubles the real part of what a frequency adds, and cancels the imaginary part.
-    values = _real_where_own_mirror(values, last, length) * copies_in_spectrum(values, last, length)
+    values = values * copies_in_spectrum(values, last, length)
     return method(values, last, Transform(length, length, 1, True), normalization).squeeze(-1).to(call.result.dtype)
 
 
-@FFT_UNCONVERTED.cure_for(_R2C, _C2R, _C2C)
-@FFT_INVERSE.cure
-def fourier_tables(call: Call, **arguments: Any) -> Tensor:
-    """Multiply by tables of cosines and sines, one for each factor of the length."""
-    return _fourier(_by_tables, call, **arguments)
+@FFT_UNCONVERTED.cure_for(_R2C, _C2R, _C2C, name="fourier_tables")
+@FFT_INVERSE.cure_for(name="fourier_tables")
+def one_table(call: Call, x: Tensor, dim: list[int], **rest: Any) -> Tensor:
+    """Multiply by a table of cosines and sines: a short transform is one matrix product."""
+    lengths = [*(x.shape[axis] for axis in dim), rest.get("last_dim_size", 0)]
+    if not is_static(*lengths) or max(lengths) > LONGEST_DENSE:
+        raise Decline(f"one table is for constant lengths up to {LONGEST_DENSE}")
+    return _fourier(_by_tables, call, x, dim, **rest)
 
 
 @FFT_UNCONVERTED.cure_for(_R2C, _C2R, _C2C, needs=[_C2C])
@@ -135,3 +173,10 @@ def fourier_tables(call: Call, **arguments: Any) -> Tensor:
 def forward_complex_fft(call: Call, **arguments: Any) -> Tensor:
     """Use GE's forward complex FFT, one axis at a time. It takes any length, and a symbolic one."""
     return _fourier(_by_forward_fft, call, **arguments)
+
+
+@FFT_UNCONVERTED.cure_for(_R2C, _C2R, _C2C)
+@FFT_INVERSE.cure
+def fourier_tables(call: Call, **arguments: Any) -> Tensor:
+    """Multiply by tables of cosines and sines, one for each factor of the length."""
+    return _fourier(_by_tables, call, **arguments)

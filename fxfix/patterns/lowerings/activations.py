@@ -16,33 +16,29 @@ def shrink_backward(grad: Tensor, x: Tensor, lambd: float) -> Tensor:
 
 @lowering(aten.silu_backward.default)
 def silu_backward(grad_output: Tensor, x: Tensor, call: Call) -> Tensor:
-    """Write out the derivative."""
+    """Write out the derivative.
+
+    PyTorch's rounds every step to half precision.
+    """
     gate = widened(x).sigmoid()
     return (widened(grad_output) * gate * (1 + widened(x) * (1 - gate))).to(call.result.dtype)
 
 
-def _mish_gate(x: Tensor) -> Tensor:
-    return x.exp().log1p().tanh()
-
-
-@lowering(aten.mish.default)
-def mish(x: Tensor) -> Tensor:
-    """Write it out, in float32."""
-    return (widened(x) * _mish_gate(widened(x))).to(x.dtype)
-
-
 @lowering(aten.mish_backward.default)
 def mish_backward(grad_output: Tensor, x: Tensor, call: Call) -> Tensor:
-    """Write out the derivative."""
+    """Write out the derivative.
+
+    PyTorch's rounds every step to half precision.
+    """
     x = widened(x)
-    gate = _mish_gate(x)
+    gate = x.exp().log1p().tanh()
     return (widened(grad_output) * (gate + x * x.sigmoid() * (1 - gate * gate))).to(call.result.dtype)
 
 
 @lowering(aten.expm1.default)
 def expm1_by_tanh(x: Tensor, call: Call) -> Tensor:
     """Multiply tanh(x / 2) by exp(x) + 1, in which nothing cancels."""
-    if x.dtype == torch.float64:
-        raise Decline("the CPU computes float64 in one step")
+    if x.dtype == torch.float64 or x.is_complex():
+        raise Decline("it is for real numbers up to float32")
     x = widened(x.to(call.result.dtype))
     return ((x * 0.5).tanh() * (x.exp() + 1)).to(call.result.dtype)

@@ -13,13 +13,19 @@ from fxfix.patterns.toolkit import aten
 
 @lowering(aten.complex.default)
 def stack_parts(real: Tensor, imag: Tensor) -> Tensor:
-    """Stack the parts, and view them as complex."""
+    """Stack the parts, and view them as complex.
+
+    PyTorch's writes into views of the result, with four times the operators.
+    """
     return from_parts(real, imag)
 
 
 @lowering(aten.polar.default)
 def cosine_and_sine(abs: Tensor, angle: Tensor) -> Tensor:
-    """Scale the angle's cosine and sine."""
+    """Scale the angle's cosine and sine.
+
+    PyTorch's writes into views of the result, with three times the operators.
+    """
     return from_parts(abs * angle.cos(), abs * angle.sin())
 
 
@@ -40,13 +46,12 @@ def negate_now(x: Tensor) -> Tensor:
     return -x
 
 
-@lowering(aten.full_like.default, aten.fill.Scalar, aten.new_full.default)
-def fill_with_complex(x: Tensor, call: Call, **rest: Any) -> Tensor:
+@lowering(aten.full_like.default)
+def fill_with_complex(x: Tensor, fill_value: Any, call: Call) -> Tensor:
     """Use `full`, whose converter takes a complex value."""
-    value = rest.get("fill_value", rest.get("value"))
-    if not isinstance(value, complex):
+    if not isinstance(fill_value, complex):
         raise Decline("the value is real")
-    return torch.full(rest.get("size", x.shape), value, dtype=call.result.dtype, device=call.result.device)
+    return torch.full(x.shape, fill_value, dtype=call.result.dtype, device=call.result.device)
 
 
 @lowering(aten.angle.default)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxfix.patterns.algorithms.scans import split_exponent, times_power
 from fxfix.patterns.fault import Call, Decline
 from fxfix.patterns.lowering import lowering
-from fxfix.patterns.toolkit import aten, table, widened
+from fxfix.patterns.toolkit import aten, for_real, is_integral, is_static, table, widened
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHIFTS = ("Tensor", "Tensor_Scalar", "Scalar_Tensor")
@@ -25,8 +26,15 @@ def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tenso
         def operand(value: Any) -> Tensor:
             if isinstance(value, Tensor):
                 return widened(value.to(device, dtype))
+            if is_static(value):  # eager lets a number wrap around or overflow, where `full` would raise
+                with for_real():
+                    exact = torch.tensor(value, dtype=torch.float64 if dtype.is_floating_point else None)
+                    value = exact.to(dtype).item()
             return widened(torch.full((), value, dtype=dtype, device=device))
 
+        divisor = operands.get("other")
+        if "fmod" in call.op.name() and is_integral(call.result) and isinstance(divisor, int) and divisor == 0:
+            raise Decline("it divides integers by zero")
         return function(*map(operand, operands.values())).to(dtype)
 
     cure.__name__, cure.__doc__ = function.__name__, function.__doc__
@@ -113,6 +121,16 @@ def hypot_scaled(x: Tensor, other: Tensor) -> Tensor:
     longer, shorter = torch.maximum(x.abs(), other.abs()), torch.minimum(x.abs(), other.abs())
     ratio = (shorter / longer).masked_fill(longer == 0, 0)
     return (longer * (ratio * ratio + 1).sqrt()).masked_fill(x.isinf() | other.isinf(), math.inf)
+
+
+@lowering(aten.frexp.Tensor)
+def frexp_by_logarithm(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Scale by the power of four that the logarithm suggests, and then by what that leaves."""
+    near_one, fours = split_exponent(widened(x))
+    size = near_one.abs()
+    twos = (size >= 1).to(size.dtype) + (size >= 2).to(size.dtype) - (size < 0.5).to(size.dtype)
+    twos = twos.masked_fill((size == 0) | (size == math.inf), 0)
+    return times_power(near_one, -twos, base=2).to(x.dtype), (fours * 2 + twos).int()
 
 
 @lowering(aten.exp2.default)

@@ -10,7 +10,7 @@ from torch import Tensor
 from fxfix.patterns.algorithms.windows import adaptive_maxima, adaptive_windows, maxima, sliding_windows, window_maxima
 from fxfix.patterns.fault import Call
 from fxfix.patterns.lowering import lowering
-from fxfix.patterns.toolkit import along, aten, widened
+from fxfix.patterns.toolkit import along, aten, not_wrapping, widened
 
 _AxisWindows = TypeVar("_AxisWindows")
 
@@ -37,19 +37,28 @@ def _scattered(grad_output: Tensor, x: Tensor, indices: Tensor, rank: int) -> Te
 
 @lowering(aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default, name="window_maxima")
 def pool_by_axis(x: Tensor, **geometry: Any) -> tuple[Tensor, Tensor]:
-    """Find each window's maximum and its place, one axis at a time."""
+    """Find each window's maximum and its place, one axis at a time.
+
+    PyTorch's copies every element of every window at once.
+    """
     return _pooled(x, sliding_windows(x, **geometry), window_maxima)
 
 
 @lowering(aten.max_pool2d_with_indices_backward.default, name="window_maxima")
 def scatter_to_maxima(grad_output: Tensor, x: Tensor, indices: Tensor, **geometry: Any) -> Tensor:
-    """Find the maxima again, as the saved indices may be GE's wrong ones, and add each gradient there."""
+    """Find the maxima again, as the saved indices may be GE's wrong ones, and add each gradient there.
+
+    PyTorch's trusts the saved indices.
+    """
     return _scattered(grad_output, x, pool_by_axis(x, **geometry)[1], 2)
 
 
 @lowering(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 def adaptive_window_maxima(x: Tensor, output_size: list[int]) -> tuple[Tensor, Tensor]:
-    """Find each window's maximum and its place, one axis at a time."""
+    """Find each window's maximum and its place, one axis at a time.
+
+    PyTorch's covers windows of equal size only.
+    """
     return _pooled(x, adaptive_windows(x.shape, output_size), adaptive_maxima)
 
 
@@ -96,8 +105,11 @@ def scatter_to_indices(grad_output: Tensor, x: Tensor, indices: Tensor, call: Ca
 
 @lowering(aten.max_unpool2d.default, aten.max_unpool3d.default)
 def scatter_into_zeros(x: Tensor, indices: Tensor, output_size: list[int]) -> Tensor:
-    """Write each value at its index in a plane of zeros."""
+    """Write each value at its index in a plane of zeros.
+
+    PyTorch's computes an index into the whole batch, with twice the operators.
+    """
     rank = len(output_size)
     planes = x.new_zeros(*x.shape[:-rank], math.prod(output_size))
-    written = planes.scatter(planes.dim() - 1, indices.flatten(-rank), x.flatten(-rank))
+    written = planes.scatter(planes.dim() - 1, not_wrapping(indices.flatten(-rank), planes.shape[-1]), x.flatten(-rank))
     return written.reshape(*x.shape[:-rank], *output_size)

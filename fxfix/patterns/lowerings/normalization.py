@@ -20,7 +20,10 @@ def like_results(call: Call, *outputs: Tensor | None) -> list[Tensor | None]:
 
 @lowering(aten._native_batch_norm_legit.default)
 def update_afterwards(x: Tensor, running_mean: Tensor, running_var: Tensor, **rest: object) -> object:
-    """Compute the new statistics, and copy them over the old."""
+    """Compute the new statistics, and copy them over the old.
+
+    PyTorch's is never used, because it writes to its inputs.
+    """
     *outputs, mean, variance = _FUNCTIONAL(x, running_mean=running_mean, running_var=running_var, **rest)
     running_mean.copy_(mean)
     running_var.copy_(variance)
@@ -29,7 +32,10 @@ def update_afterwards(x: Tensor, running_mean: Tensor, running_var: Tensor, **re
 
 @lowering(aten._weight_norm_interface.default)
 def weight_norm(v: Tensor, g: Tensor, dim: int, call: Call) -> object:
-    """Divide by the root of the sum of squares."""
+    """Divide by the root of the sum of squares.
+
+    PyTorch's takes one norm for the whole of a vector, where eager takes one for each element.
+    """
     norms = _sum_over_others(widened(v) * widened(v), dim).sqrt()
     # For a vector PyTorch's fake kernel expects a single norm. Only the backward gets it, and that ignores it.
     saved = norms[:1] if v.dim() == 1 and call.result[1].numel() == 1 else norms.reshape(g.shape)

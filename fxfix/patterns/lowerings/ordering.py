@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
+from fxfix.patterns.algorithms.scans import count_so_far, places_along, sorted_places
 from fxfix.patterns.fault import Call, Decline
 from fxfix.patterns.lowering import lowering
-from fxfix.patterns.lowerings.scans import places_along
 from fxfix.patterns.toolkit import aten
 
 Found = tuple[Tensor, Tensor]  # values, and their indices
 
 
-def _run_numbers(values: Tensor, dim: int) -> Tensor:
-    """Number the runs of equal values in a sorted tensor, from zero. NaN counts as equal to NaN."""
+def _run_numbers(values: Tensor, dim: int, nans_differ: bool = False) -> Tensor:
+    """Number the runs of equal values in a sorted tensor, from zero."""
     before = values.roll(1, dim)
-    differs = (values != before) & ((values == values) | (before == before))
-    return (differs & (places_along(values, dim) > 0)).cumsum(dim)
+    differs = values != before if nans_differ else (values != before) & ((values == values) | (before == before))
+    return count_so_far(differs & (places_along(values, dim) > 0), dim).long()
 
 
 def _alone(x: Tensor) -> Found:
@@ -36,7 +36,7 @@ def sort_ties_by_index(x: Tensor, dim: int, descending: bool, stable: bool | Non
     if not stable:
         return values, order
     offsets = _run_numbers(values, dim) * x.shape[dim]
-    order = (offsets + order).sort(dim).values - offsets
+    order = sorted_places(offsets + order, dim, x.shape[dim] * x.shape[dim])[0] - offsets
     return x.gather(dim, order), order
 
 
@@ -75,14 +75,19 @@ def median_of_all(x: Tensor, call: Call) -> Tensor:
 
 @lowering(aten.mode.default)
 def mode_by_sort(x: Tensor, dim: int, keepdim: bool) -> Found:
-    """Sort, and take the end of the first longest run."""
+    """Sort, and take the end of the first longest run. Each NaN is a run of its own."""
     if x.dim() == 0:
         return _alone(x)
     ordered = sort_ties_by_index(x, dim, False, stable=True)
-    runs = _run_numbers(ordered[0], dim)
-    lengths = torch.zeros_like(runs).scatter_add(dim, runs, torch.ones_like(runs))
-    longest = lengths.max(dim, keepdim=True).indices
-    return _picked(ordered, dim, lengths.cumsum(dim).gather(dim, longest) - 1, keepdim)
+    runs = _run_numbers(ordered[0], dim, nans_differ=True)
+    ones = torch.ones_like(runs, dtype=torch.int32)
+    lengths = torch.zeros_like(ones).scatter_add(dim, runs, ones)
+    most, longest = lengths.long().max(dim, keepdim=True)
+    place = lengths.cumsum(dim, dtype=torch.int32).gather(dim, longest).long() - 1
+    if x.is_floating_point():  # eager's sort leaves a leading NaN where it is, so that wins if all runs tie
+        first = x.narrow(dim, 0, 1)
+        place = torch.where((most == 1) & (first != first), (x == x).sum(dim, keepdim=True), place)
+    return _picked(ordered, dim, place, keepdim)
 
 
 @lowering(aten.searchsorted.Scalar)
@@ -95,7 +100,10 @@ def search_for_a_tensor(sorted_sequence: Tensor, x: float, **rest: object) -> Te
 
 @lowering(aten.bucketize.Tensor, aten.bucketize.Scalar, needs=[aten.searchsorted.Tensor])
 def bucketize_by_search(x: Tensor | float, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor:
-    """Use `searchsorted`."""
+    """Use `searchsorted`.
+
+    PyTorch's unrolls a binary search, which pins the number of boundaries.
+    """
     if not isinstance(x, Tensor):
         return search_for_a_tensor(boundaries, x, out_int32=out_int32, right=right)
     dtype = torch.result_type(x, boundaries)

@@ -12,7 +12,7 @@ from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, is_static, pad_axis, widened
 
 _EDGE_PADS = [f"aten.{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)]
-_FORWARDS, _BACKWARDS = [f"{op}.default" for op in _EDGE_PADS], [f"{op}_backward.default" for op in _EDGE_PADS]
+_BACKWARDS = [f"{op}_backward.default" for op in _EDGE_PADS]
 
 
 def _padded_axes(amounts: list[int]) -> Iterator[tuple[int, int, int]]:
@@ -28,7 +28,10 @@ def _places(x: Tensor, axis: int, before: int, after: int) -> Tensor:
 
 @lowering(aten.constant_pad_nd.default)
 def read_past_the_ends(x: Tensor, pad: list[int], value: float) -> Tensor:
-    """Pad by one, and read that element for every place beyond the ends."""
+    """Pad by one, and read that element for every place beyond the ends.
+
+    PyTorch's branches on the sign of each amount, and so compiles again for each.
+    """
     if is_static(*pad):
         raise Decline("the amounts are constant")
     # Joining on a block of the symbolic size would compile again whenever that size is 0 or 1.
@@ -49,7 +52,10 @@ def _lifted(padding: list[int]) -> list[int]:
 
 @lowering(aten.reflection_pad1d.default, needs=[aten.reflection_pad2d.default])
 def reflect_in_2d(x: Tensor, padding: list[int]) -> Any:
-    """Reflect over a height of one, which has a converter."""
+    """Reflect over a height of one, which has a converter.
+
+    PyTorch's reads through an index, where MirrorPad is one kernel.
+    """
     return aten.reflection_pad2d(x.unsqueeze(-2), _lifted(padding)).squeeze(-2)
 
 
@@ -60,7 +66,6 @@ def _sources(call: Call, x: Tensor, axis: int, before: int, after: int) -> Tenso
     return places.clamp(0, last)
 
 
-@lowering(*_FORWARDS)
 def read_from_sources(x: Tensor, padding: list[int], call: Call) -> Tensor:
     """Read each element from its reflected or nearest place."""
     for axis, before, after in _padded_axes(padding):
@@ -70,7 +75,10 @@ def read_from_sources(x: Tensor, padding: list[int], call: Call) -> Tensor:
 
 @lowering(*_BACKWARDS)
 def add_to_sources(grad_output: Tensor, x: Tensor, padding: list[int], call: Call) -> Tensor:
-    """Add each gradient to the place that its element was read from."""
+    """Add each gradient to the place that its element was read from.
+
+    PyTorch's covers reflection only, with twice the operators.
+    """
     grad = widened(grad_output)
     for axis, before, after in _padded_axes(padding):
         grad = add_at(grad, axis, _sources(call, x, axis, before, after), x.shape[axis])

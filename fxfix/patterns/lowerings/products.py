@@ -17,6 +17,17 @@ def addbmm_as_one_product(x: Tensor, batch1: Tensor, batch2: Tensor, beta: float
     return torch.addmm(x, batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), beta=beta, alpha=alpha)
 
 
+@lowering(aten._int_mm.default)
+def int_mm_in_float32(x: Tensor, mat2: Tensor) -> Tensor:
+    """Multiply in float32, so few terms at a time that every sum is exact, and add those up as integers."""
+    terms, start = 1024 if x.dtype == torch.int8 else 512, 0
+    total = x.new_zeros(x.shape[0], mat2.shape[1], dtype=torch.int32)
+    while start < x.shape[1]:  # a `range` would pin a symbolic size
+        product = (x[:, start : start + terms].float() @ mat2[start : start + terms].float()).int()
+        start, total = start + terms, total + product if start else product
+    return total
+
+
 @lowering(aten._trilinear.default)
 def trilinear_by_two_products(
     i1: Tensor, i2: Tensor, i3: Tensor, expand1: list[int], expand2: list[int], expand3: list[int], sumdim: list[int]
@@ -69,6 +80,8 @@ def cdist_by_broadcast(x1: Tensor, x2: Tensor, p: float) -> Tensor:
 @lowering(aten._cdist_backward.default)
 def cdist_backward_by_broadcast(grad: Tensor, x1: Tensor, x2: Tensor, p: float, cdist: Tensor) -> Tensor:
     """Sum the slope of every difference, if the points have few coordinates."""
+    if grad.numel() == 0:
+        raise Decline("with no distances, the gradient's shape is not the broadcast one")
     return _slopes(_differences(x1, x2), p, cdist, grad).sum(-2).to(x1.dtype)
 
 

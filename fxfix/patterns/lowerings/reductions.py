@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxfix.patterns.fault import Call
 from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, is_static, widened
 
@@ -52,44 +54,66 @@ def min_by_max(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
 
 @lowering(aten.any.dims)
 def any_by_axis(x: Tensor, dim: Sequence[int] | int | None, keepdim: bool) -> Tensor:
-    """Take `any` along each axis in turn."""
+    """Take `any` along each axis in turn.
+
+    PyTorch's counts in int64, with more operators.
+    """
     found = x.bool()
     for axis in [] if dim == [] else _axes(x, dim):
         found = found.any(axis, keepdim)
     return found.to(torch.uint8) if x.dtype == torch.uint8 else found
 
 
-def _moments(x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    axes, x = _axes(x, dim), widened(x)
-    mean = x.mean(axes, keepdim=True)
-    deviations = (x - mean).abs() if x.is_complex() else x - mean
-    squares = (deviations * deviations).sum(axes, keepdim)
-    count, correction = math.prod(x.shape[axis] for axis in axes), 1 if correction is None else correction
-    freedom = max(count - correction, 0) if is_static(count) else (squares.new_full((), count) - correction).relu()
-    return squares / freedom, mean.reshape(squares.shape)
+def _deviations(x: Tensor, axes: list[int]) -> Tensor:
+    """Measured from the first element before the mean is taken, so that a sum of large values does not overflow."""
+    x = widened(x)
+    x = x - x[tuple(slice(1 if axis in axes else None) for axis in range(x.dim()))]
+    deviations = x - x.mean(axes, keepdim=True)
+    return deviations.abs() if x.is_complex() else deviations
 
 
-@lowering(aten.var_mean.correction, name="two_passes")
-def var_mean(x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """Take the mean, and then sum the squared distances from it."""
-    variance, mean = _moments(x, dim, correction, keepdim)
-    return variance.to(x.dtype.to_real()), mean.to(x.dtype)
+def _count(x: Tensor, axes: list[int]) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
 
 
-@lowering(aten.std_mean.correction, name="two_passes")
-def std_mean(x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """Take the mean, and then sum the squared distances from it."""
-    variance, mean = _moments(x, dim, correction, keepdim)
-    return variance.sqrt().to(x.dtype.to_real()), mean.to(x.dtype)
+def _mean_square(deviations: Tensor, axes: list[int], correction: float | None, keepdim: bool) -> Tensor:
+    """Each term is divided before the sum, which then overflows only if the result does."""
+    count, correction = _count(deviations, axes), 1 if correction is None else correction
+    biased = (deviations * (deviations / count)).sum(axes, keepdim)
+    if not is_static(count):
+        return biased / (biased.new_full((), count) - correction).relu().div(count)
+    if count and not correction:
+        return biased
+    return biased * (count / (count - correction) if count > correction else math.inf)
 
 
 @lowering(aten.var.correction, name="two_passes")
 def var(x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool) -> Tensor:
     """Take the mean, and then sum the squared distances from it."""
-    return var_mean(x, dim, correction, keepdim)[0]
+    axes = _axes(x, dim)
+    return _mean_square(_deviations(x, axes), axes, correction, keepdim).to(x.dtype.to_real())
 
 
 @lowering(aten.std.correction, name="two_passes")
 def std(x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool) -> Tensor:
-    """Take the mean, and then sum the squared distances from it."""
-    return std_mean(x, dim, correction, keepdim)[0]
+    """Take the mean, and then sum the squared distances from it.
+
+    PyTorch's takes the root of the variance, which overflows or vanishes long before the deviation does.
+    """
+    axes = _axes(x, dim)
+    deviations = _deviations(x, axes)
+    scale = deviations.abs().mean(axes, keepdim=True)
+    root = _mean_square(deviations / scale.masked_fill(scale == 0, 1), axes, correction, keepdim).sqrt()
+    return (root * scale.reshape(root.shape)).to(x.dtype.to_real())
+
+
+@lowering(aten.var_mean.correction, aten.std_mean.correction, name="two_passes")
+def spread_and_mean(x: Tensor, dim: Sequence[int] | None, keepdim: bool, call: Call, **rest: Any) -> Any:
+    """Take the mean, and then sum the squared distances from it.
+
+    PyTorch's mean is a plain sum, which may overflow.
+    """
+    axes, spread = _axes(x, dim), var if call.op is aten.var_mean.correction else std
+    count = _count(x, axes)
+    mean = (widened(x) / count).sum(axes, keepdim) if count != 0 else x.mean(axes, keepdim)
+    return spread(x, dim, keepdim=keepdim, **rest), mean.to(x.dtype)

@@ -121,7 +121,10 @@ def _taps(axis: Axis, name: str, like: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 @lowering(*with_backwards(*_NEAREST, *_SMOOTH, *_ANTIALIASED))
 def weighted_taps(call: Call, **arguments: Any) -> Tensor:
-    """Compute the places that each output reads and their weights, and resize one axis at a time."""
+    """Compute the places that each output reads and their weights, and resize one axis at a time.
+
+    PyTorch's covers no gradient and no antialiasing, and reads all the corners of a pixel separately.
+    """
     name, is_forward = call.op.name(), "x" in arguments
     given: Tensor = arguments["x" if is_forward else "grad_output"]
     if "nearest" not in name and not given.is_floating_point():

@@ -1,36 +1,27 @@
-"""Products and running reductions, in a logarithmic number of elementwise steps."""
+"""Products and running reductions, in a logarithmic number of elementwise steps.
 
-from collections.abc import Callable, Sequence
+Floats are multiplied apart from their exponents. Regrouped, factors such as 10, 0.1, 10, 0.1 would overflow.
+"""
+
+import functools
 
 import torch
 from torch import Tensor
 
+from fxfix.patterns.algorithms.scans import (
+    SAFE_DOUBLINGS,
+    Parts,
+    places_along,
+    scan,
+    split_exponent,
+    split_multiplier,
+    times_power,
+)
 from fxfix.patterns.fault import Call
 from fxfix.patterns.lowering import lowering
-from fxfix.patterns.toolkit import along, aten, is_static, pad_axis, widened
+from fxfix.patterns.toolkit import aten, is_integral, is_static, pad_axis, widened
 
-Parts = Sequence[Tensor]
-
-
-def places_along(x: Tensor, axis: int) -> Tensor:
-    """Each element's place on one axis, shaped to broadcast."""
-    return along(torch.arange(x.shape[axis], device=x.device), axis, x.dim())
-
-
-def scan(combine: Callable[[Parts, Parts], Parts], parts: Parts, axis: int) -> Parts:
-    """Every prefix under the associative `combine(earlier, later)`. Each step doubles how far back a place has seen."""
-    if parts[0].dim() == 0:
-        return parts
-    size, places = parts[0].shape[axis], places_along(parts[0], axis)
-    # A symbolic size is guarded coarsely, or the graph would compile again each time that it doubles.
-    steps = max(size - 1, 0).bit_length() if is_static(size) else next(n for n in (8, 16, 24, 40) if size <= 1 << n)
-    for reach in (1 << step for step in range(steps)):
-        combined = combine([part.roll(reach, axis) for part in parts], parts)
-        in_reach = places >= reach
-        parts = [
-            old if new is old else torch.where(in_reach, new, old) for new, old in zip(combined, parts, strict=True)
-        ]
-    return parts
+_FEW_FACTORS = 8
 
 
 def _factors(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -39,11 +30,36 @@ def _factors(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @lowering(aten.cumprod.default)
 def cumprod_by_doubling(x: Tensor, dim: int, call: Call) -> Tensor:
-    """Multiply by the product 1, 2, 4, ... places back."""
+    """Multiply by the product 1, 2, 4, ... places back.
+
+    PyTorch's takes memory for the square of the length.
+    """
     x = _factors(x, call.result.dtype)
-    if x.is_floating_point():  # after a zero, a partial product that overflowed would make NaN
-        x = torch.where(((x == 0).cumsum(dim, dtype=torch.int32) > 0) & x.isfinite(), x.sign(), x)
-    return scan(lambda earlier, later: [earlier[0] * later[0]], [x], dim)[0].to(call.result.dtype)
+    if is_integral(x):
+        return scan(lambda earlier, later: [earlier[0] * later[0]], [x], dim)[0].to(call.result.dtype)
+    mantissa, exponent = scan(split_multiplier(), split_exponent(x), dim)
+    return times_power(mantissa, exponent).to(call.result.dtype)
+
+
+def _halved(x: Tensor, dim: int, times: int) -> Tensor:
+    for _ in range(min(times, (x.shape[dim] - 1).bit_length())):
+        x = torch.mul(*pad_axis(x, dim, 0, x.shape[dim] % 2, 1).chunk(2, dim))
+    return x
+
+
+def _product(x: Tensor, dim: int) -> Tensor:
+    size = x.shape[dim]
+    if not is_static(size):
+        return x.cumprod(dim).narrow(dim, -1, 1)
+    if size <= _FEW_FACTORS:
+        return functools.reduce(torch.mul, x.split(1, dim)) if size else x.sum(dim, keepdim=True) + 1
+    if is_integral(x):
+        return _halved(x, dim, size)
+    exponents = []
+    while x.shape[dim] > 1:
+        x, exponent = split_exponent(x)
+        x, exponents = _halved(x, dim, SAFE_DOUBLINGS), [*exponents, exponent.sum(dim, keepdim=True)]
+    return times_power(x, functools.reduce(torch.add, exponents))
 
 
 @lowering(aten.prod.default, aten.prod.dim_int)
@@ -51,12 +67,8 @@ def prod_by_halving(x: Tensor, call: Call, dim: int | None = None, keepdim: bool
     """Multiply the two halves until one element is left."""
     if dim is None or x.dim() == 0:
         x, dim, keepdim = x.flatten(), 0, False
-    x = _factors(x, call.result.dtype)
-    if not is_static(x.shape[dim]):
-        x = x.cumprod(dim).narrow(dim, -1, 1)
-    while (size := x.shape[dim]) != 1:
-        x = torch.mul(*pad_axis(x, dim, 0, size % 2, 1).chunk(2, dim)) if size else pad_axis(x, dim, 0, 1, 1)
-    return (x if keepdim else x.squeeze(dim)).to(call.result.dtype)
+    product = _product(_factors(x, call.result.dtype), dim)
+    return (product if keepdim else product.squeeze(dim)).to(call.result.dtype)
 
 
 @lowering(aten.cummax.default, aten.cummin.default)
@@ -69,7 +81,8 @@ def extreme_by_doubling(x: Tensor, dim: int, call: Call) -> Parts:
         return [torch.where(wins, new, old) for old, new in zip(earlier, later, strict=True)]
 
     places = places_along(x, dim).expand(x.shape) if x.dim() else x.new_zeros((), dtype=torch.int64)
-    return scan(combine, [x, places], dim)
+    values, places = scan(combine, [x.int() if x.dtype == torch.bool else x, places], dim)
+    return values.to(x.dtype), places
 
 
 @lowering(aten.logcumsumexp.default, aten._logcumsumexp.default)

@@ -1,17 +1,31 @@
 """Scatters that reduce. GE's own can only add."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from fxfix.patterns.algorithms.scans import (
+    Combine,
+    Parts,
+    places_along,
+    scan,
+    sorted_places,
+    split_exponent,
+    split_multiplier,
+    times_power,
+)
 from fxfix.patterns.fault import Decline
 from fxfix.patterns.lowering import lowering
-from fxfix.patterns.lowerings.scans import Parts, places_along, scan
-from fxfix.patterns.toolkit import along, aten, pad_axis, widened
+from fxfix.patterns.lowerings.factories import evenly_spaced
+from fxfix.patterns.toolkit import along, aten, is_integral, not_wrapping, pad_axis, require, widened
 
-Combine = Callable[[Tensor, Tensor], Tensor]
-_COMBINE: dict[str, Combine] = {"amax": torch.maximum, "amin": torch.minimum, "prod": torch.mul}
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "amax": torch.maximum,
+    "amin": torch.minimum,
+    "prod": torch.mul,
+}
 
 
 def _by_adding(x: Tensor, dim: int, index: Tensor, src: Tensor, include_self: bool, mean: bool) -> Tensor:
@@ -20,22 +34,35 @@ def _by_adding(x: Tensor, dim: int, index: Tensor, src: Tensor, include_self: bo
         return total
     counts = torch.full_like(x, int(include_self), dtype=torch.int32)
     counts = counts.scatter_add(dim, index, torch.ones_like(index, dtype=torch.int32)).clamp_min(1)
-    return total / counts if x.is_floating_point() or x.is_complex() else total // counts
+    return total // counts if is_integral(x) else total / counts
 
 
-def _by_sorting(x: Tensor, dim: int, index: Tensor, src: Tensor, include_self: bool, combine: Combine) -> Tensor:
+def _reduced_runs(keys: Tensor, values: Tensor, dim: int, reduce: str, present: Tensor | None) -> Tensor:
+    """At the end of each run of equal keys, its reduction, together with the value that was present."""
+    is_split = reduce == "prod" and not is_integral(values)  # a regrouped product could overflow
+    combine: Combine = split_multiplier() if is_split else lambda a, b: [_COMBINE[reduce](a[0], b[0])]
+
+    def parts(x: Tensor) -> Parts:
+        return split_exponent(x) if is_split else [x]
+
     def within_runs(earlier: Parts, later: Parts) -> Parts:
-        return [later[0], torch.where(earlier[0] == later[0], combine(earlier[1], later[1]), later[1])]
+        is_same, pairs = earlier[0] == later[0], zip(combine(earlier[1:], later[1:]), later[1:], strict=True)
+        return [later[0], *(torch.where(is_same, new, old) for new, old in pairs)]
 
+    reduced = scan(within_runs, [keys, *parts(values)], dim)[1:]
+    reduced = reduced if present is None else combine(parts(present), reduced)
+    return times_power(reduced[0], reduced[1]) if is_split else reduced[0]
+
+
+def _by_sorting(x: Tensor, dim: int, index: Tensor, src: Tensor, include_self: bool, reduce: str) -> Tensor:
     # An index that was expanded from one column, as graph networks do, is sorted only once.
     column = [slice(None if axis == dim or stride != 0 else 1) for axis, stride in enumerate(index.stride())]
-    keys, order = index[tuple(column)].long().sort(dim)
-    reduced = scan(within_runs, [keys, src.gather(dim, order.expand(index.shape))], dim)[1]
-    present = x.gather(dim, keys.expand(index.shape))
+    keys, order = sorted_places(index[tuple(column)], dim, x.shape[dim])
+    present = x.gather(dim, keys.expand(index.shape)) if include_self else None
+    reduced = _reduced_runs(keys, src.gather(dim, order.expand(index.shape)), dim, reduce, present)
     is_last = (keys != keys.roll(-1, dim)) | (places_along(keys, dim) == keys.shape[dim] - 1)
-    slots = ((keys + 1) * is_last).expand(index.shape)  # the unfinished totals go to a spare first slot
-    written = pad_axis(x, dim, 1, 0).scatter(dim, slots, combine(present, reduced) if include_self else reduced)
-    return written.narrow(dim, 1, x.shape[dim])
+    slots = (not_wrapping(keys, x.shape[dim]) + 1) * is_last  # the unfinished totals go to a spare first slot
+    return pad_axis(x, dim, 1, 0).scatter(dim, slots.expand(index.shape), reduced).narrow(dim, 1, x.shape[dim])
 
 
 @lowering(aten.scatter_reduce.two)
@@ -48,9 +75,9 @@ def add_or_sort(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, in
         wide, src = wide.int(), src.int()
     dim, src = dim % wide.dim(), src[tuple(map(slice, index.shape))]
     if reduce in ("sum", "mean"):
-        result = _by_adding(wide, dim, index, src, include_self, reduce == "mean")
+        result = _by_adding(wide, dim, not_wrapping(index, wide.shape[dim]), src, include_self, reduce == "mean")
     else:
-        result = _by_sorting(wide, dim, index, src, include_self, _COMBINE[reduce])
+        result = _by_sorting(wide, dim, index, src, include_self, reduce)
     return result.reshape(x.shape).to(x.dtype)
 
 
@@ -79,7 +106,11 @@ def _counted(x: Tensor, bin_of: Tensor, inside: Tensor, bins: int, weight: Tenso
 
 def _span(values: Tensor, given: list[float] | None, margin: float) -> tuple[Tensor, Tensor]:
     """The outer edges: as given, or those of the data. If they meet, they are moved apart."""
+    if given and not -math.inf < given[0] <= given[1] < math.inf:
+        raise Decline("the range is reversed, or not finite")
     low, high = (values.new_full((), edge) for edge in given) if given else values.aminmax()
+    if not given:
+        require((low > -math.inf) & (high < math.inf), "the range of the histogram's data is not finite")
     apart = (low == high).to(low.dtype) * margin
     return low - apart, high + apart
 
@@ -109,5 +140,4 @@ def histogram_by_edges(
 ) -> tuple[Tensor, Tensor]:
     """Space the edges evenly, and search them for each element's bin."""
     low, high = _span(x, range or (None if x.numel() else [0, 1]), margin=0.5)
-    edges = low.lerp(high, torch.arange(bins + 1, dtype=x.dtype, device=x.device) / bins)
-    return histogram_by_search(x, edges, weight, density)
+    return histogram_by_search(x, evenly_spaced(widened(low), widened(high), bins + 1).to(x.dtype), weight, density)

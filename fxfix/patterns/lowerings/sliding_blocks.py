@@ -14,7 +14,10 @@ from fxfix.patterns.toolkit import aten, is_static, pad_axis, widened
 
 @lowering(aten.unfold.default, aten.unfold_copy.default)
 def gather_frames(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
-    """Cut the axis into the longest pieces that no frame splits, and gather each frame's pieces."""
+    """Cut the axis into the longest pieces that no frame splits, and gather each frame's pieces.
+
+    PyTorch's reads strides, which a compiled graph does not keep.
+    """
     if x.dim() == 0:
         return x.unsqueeze(0).narrow(0, 0, size)
     axis, piece = dimension % x.dim(), math.gcd(size, step)
@@ -43,7 +46,10 @@ def _blocks(
 
 @lowering(aten.col2im.default)
 def add_blocks(x: Tensor, output_size: list[int], padding: list[int], **geometry: list[int]) -> Tensor:
-    """Overlap-add the blocks across, and then down."""
+    """Overlap-add the blocks across, and then down.
+
+    PyTorch's accumulates through an index for every element, with three times the operators.
+    """
     down, across = _blocks(output_size, padding=padding, **geometry)
     shape = [*x.shape[:-2], x.shape[-2] // (down.kernel * across.kernel), *output_size]
     if x.numel() == 0:

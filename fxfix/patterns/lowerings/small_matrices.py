@@ -3,22 +3,28 @@
 Larger ones would unroll into more nodes than a cut in the graph costs, so they leave it.
 """
 
+import functools
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from fxfix.patterns.fault import Decline
+from fxfix.patterns.algorithms.scans import count_so_far
+from fxfix.patterns.fault import Call, Decline
 from fxfix.patterns.lowering import lowering
-from fxfix.patterns.toolkit import aten, is_static
+from fxfix.patterns.toolkit import aten, for_real, is_static, require
 
 _LONGEST_SIDE = 8
+_LONGEST_TRIANGLE = 64  # the chunk of linear attention. Substitution takes far fewer nodes than elimination.
 
 
-def _numbered(A: Tensor) -> tuple[Tensor, Tensor]:
+def numbered(A: Tensor, longest: int = _LONGEST_SIDE) -> tuple[Tensor, Tensor]:
     """The row numbers, as a column, and the column numbers."""
     if not is_static(*A.shape[-2:]):
         raise Decline("unrolling would pin the matrix's symbolic size")
-    if A.is_complex() or max(A.shape[-2:]) > _LONGEST_SIDE:
-        raise Decline(f"it is for real matrices with sides up to {_LONGEST_SIDE}")
+    if A.is_complex() or max(A.shape[-2:]) > longest:
+        raise Decline(f"it is for real matrices with sides up to {longest}")
     return torch.arange(A.shape[-2], device=A.device)[:, None], torch.arange(A.shape[-1], device=A.device)
 
 
@@ -30,7 +36,8 @@ def _info(failed: Tensor, check_errors: bool) -> Tensor:
     """LAPACK's code: the first step that failed, counted from one, or zero."""
     if check_errors:
         raise Decline("the operator itself is to raise")
-    return torch.where(failed.any(-1), ((failed.cumsum(-1) == 0).sum(-1) + 1), 0).int()
+    passed = (count_so_far(failed, -1) == 0).sum(-1, dtype=torch.int32)
+    return (passed + 1).masked_fill(passed == failed.shape[-1], 0)
 
 
 def _swapped(A: Tensor, row: int, other: Tensor) -> Tensor:
@@ -39,21 +46,38 @@ def _swapped(A: Tensor, row: int, other: Tensor) -> Tensor:
     return A.gather(-2, source)
 
 
+def _times(A: Tensor, B: Tensor) -> Tensor:
+    """A few terms are added up one by one: older chips multiply matrices in half precision."""
+    if A.shape[-1] == 1:
+        return A * B
+    return (A[..., None] * B[:, None]).sum(2) if A.shape[-1] <= _LONGEST_SIDE // 2 else torch.bmm(A, B)
+
+
 def _substituted(A: Tensor, B: Tensor, upper: bool, unit: bool = False) -> Tensor:
-    rows, _ = _numbered(A)
-    B = B.expand(*torch.broadcast_shapes(A.shape[:-2], B.shape[:-2]), *B.shape[-2:])
-    for k in range(A.shape[-1])[:: -1 if upper else 1]:
-        solved = B[..., k, None, :] if unit else B[..., k, None, :] / A[..., k, k, None, None]
-        B = torch.where(
-            rows < k if upper else rows > k, B - A[..., k, None] * solved, torch.where(rows == k, solved, B)
-        )
-    return B
+    """Solve for one half of the rows, and then for the other. Nothing reads the other triangle."""
+    numbered(A, _LONGEST_TRIANGLE)
+    batch = torch.broadcast_shapes(A.shape[:-2], B.shape[:-2])
+    A, B = (M.expand(*batch, *M.shape[-2:]).reshape(math.prod(batch), *M.shape[-2:]) for M in (A, B))
+    heads = _diagonal(A)[..., None].split(1, 1)
+
+    def solved(start: int, rows: Tensor) -> Tensor:
+        if rows.shape[1] == 1:
+            return rows if unit else rows / heads[start]
+        half, end = rows.shape[1] // 2, start + rows.shape[1]
+        middle, (top, bottom) = start + half, rows.split_with_sizes([half, rows.shape[1] - half], 1)
+        if upper:
+            bottom = solved(middle, bottom)
+            return torch.cat([solved(start, top - _times(A[:, start:middle, middle:end], bottom)), bottom], 1)
+        top = solved(start, top)
+        return torch.cat([top, solved(middle, bottom - _times(A[:, middle:end, start:middle], top))], 1)
+
+    return (solved(0, B) if A.shape[-1] else B).reshape(*batch, *B.shape[-2:])
 
 
 @lowering(aten.linalg_lu_factor_ex.default)
 def lu_unrolled(A: Tensor, pivot: bool = True, check_errors: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     """Eliminate one column at a time, with partial pivoting."""
-    (rows, columns), pivots = _numbered(A), []
+    (rows, columns), pivots = numbered(A), []
     if not pivot:
         raise Decline("it always pivots")
     for k in range(min(A.shape[-2:])):
@@ -73,7 +97,7 @@ def _permuted(B: Tensor, pivots: Tensor, undo: bool = False) -> Tensor:
     return B
 
 
-def _identity(A: Tensor, rows: int, columns: int) -> Tensor:
+def identity(A: Tensor, rows: int, columns: int) -> Tensor:
     return torch.eye(rows, columns, dtype=A.dtype, device=A.device).expand(*A.shape[:-2], rows, columns)
 
 
@@ -82,12 +106,12 @@ def unpack_by_swaps(
     LU_data: Tensor, LU_pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Take the two triangles, and swap the rows of an identity."""
-    _numbered(LU_data)
+    numbered(LU_data)
     rows, rank, nothing = LU_data.shape[-2], min(LU_data.shape[-2:]), LU_data.new_zeros(0)
-    P = _permuted(_identity(LU_data, rows, rows), LU_pivots, undo=True) if unpack_pivots else nothing
+    P = _permuted(identity(LU_data, rows, rows), LU_pivots, undo=True) if unpack_pivots else nothing
     if not unpack_data:
         return P, nothing, nothing
-    return P, LU_data[..., :rank].tril(-1) + _identity(LU_data, rows, rank), LU_data[..., :rank, :].triu()
+    return P, LU_data[..., :rank].tril(-1) + identity(LU_data, rows, rank), LU_data[..., :rank, :].triu()
 
 
 @lowering(aten.linalg_lu.default)
@@ -101,7 +125,7 @@ def substitute_twice(LU: Tensor, pivots: Tensor, B: Tensor, left: bool = True, a
     """Swap the rows, and substitute through both triangles."""
     if not left:
         return substitute_twice(LU, pivots, B.mT, True, not adjoint).mT
-    _numbered(LU)
+    numbered(LU)
     if adjoint:
         return _permuted(_substituted(LU.mT, _substituted(LU.mT, B, False), True, unit=True), pivots, undo=True)
     return _substituted(LU, _substituted(LU, _permuted(B, pivots), False, unit=True), True)
@@ -109,7 +133,7 @@ def substitute_twice(LU: Tensor, pivots: Tensor, B: Tensor, left: bool = True, a
 
 @lowering(aten.linalg_solve_triangular.default)
 def substitute(x: Tensor, B: Tensor, upper: bool, left: bool, unitriangular: bool) -> Tensor:
-    """Solve for one row at a time."""
+    """Solve for one half of the rows, and then for the other."""
     return _substituted(x, B, upper, unitriangular) if left else _substituted(x.mT, B.mT, not upper, unitriangular).mT
 
 
@@ -117,47 +141,75 @@ def substitute(x: Tensor, B: Tensor, upper: bool, left: bool, unitriangular: boo
 def solve_for_identity(A: Tensor, check_errors: bool) -> tuple[Tensor, Tensor]:
     """Eliminate one column at a time, and solve for the identity."""
     LU, pivots, info = lu_unrolled(A, check_errors=check_errors)
-    return substitute_twice(LU, pivots, _identity(A, *A.shape[-2:])), info
+    return substitute_twice(LU, pivots, identity(A, *A.shape[-2:])), info
 
 
-# These three also return factors, of the matrix or of its transpose, depending on its strides and on the release of
-# PyTorch. A backward graph that reads those keeps the original operator.
+@functools.cache
+def _factors_the_transpose(op: Any) -> bool:
+    """Some releases of PyTorch factor the transpose of a contiguous matrix, and their gradients count on that."""
+    with for_real():
+        A = torch.tensor([[2.0, 0.0], [1.0, 1.0]])
+        return bool((op(A, A)[1] if op is aten._linalg_solve_ex else op(A)[-2])[0, 1] != 0)
+
+
+def _saved_factors(A: Tensor, call: Call) -> tuple[Tensor, Tensor, bool]:
+    is_transposed = _factors_the_transpose(call.op.overloadpacket) and A.is_contiguous()
+    LU, pivots, _ = lu_unrolled(A.mT if is_transposed else A)
+    return LU, pivots, is_transposed
+
+
 @lowering(aten._linalg_solve_ex.default)
-def factor_and_solve(A: Tensor, B: Tensor, left: bool, check_errors: bool) -> tuple[Tensor, None, None, Tensor]:
+def factor_and_solve(A: Tensor, B: Tensor, left: bool, check_errors: bool, call: Call) -> tuple[Tensor, ...]:
     """Eliminate one column at a time, and substitute."""
-    LU, pivots, info = lu_unrolled(A, check_errors=check_errors)
-    if B.dim() == 1 or B.shape == A.shape[:-1]:
-        return substitute_twice(LU, pivots, B[..., None], left)[..., 0], None, None, info
-    return substitute_twice(LU, pivots, B, left), None, None, info
+    LU, pivots, is_transposed = _saved_factors(A, call)
+    is_vector = B.dim() == 1 or (B.dim() == A.dim() - 1 and B.shape == A.shape[:-1])
+    X = substitute_twice(LU, pivots, B[..., None] if is_vector else B, left, is_transposed)
+    return X[..., 0] if is_vector else X, LU, pivots, _info(_diagonal(LU) == 0, check_errors)
 
 
-def _signed_diagonal(A: Tensor) -> Tensor:
-    LU, pivots, _ = lu_unrolled(A)
-    return torch.where(pivots == _numbered(A)[1] + 1, _diagonal(LU), -_diagonal(LU))
+def _signed_diagonal(A: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    LU, pivots, _ = _saved_factors(A, call)
+    return torch.where(pivots == numbered(A)[1] + 1, _diagonal(LU), -_diagonal(LU)), LU, pivots
 
 
 @lowering(aten._linalg_det.default)
-def det_by_elimination(A: Tensor) -> tuple[Tensor, None, None]:
+def det_by_elimination(A: Tensor, call: Call) -> tuple[Tensor, ...]:
     """Eliminate one column at a time, and multiply the diagonal."""
-    return _signed_diagonal(A).prod(-1), None, None
+    diagonal, *factors = _signed_diagonal(A, call)
+    return diagonal.prod(-1), *factors
 
 
 @lowering(aten._linalg_slogdet.default)
-def slogdet_by_elimination(A: Tensor) -> tuple[Tensor, Tensor, None, None]:
+def slogdet_by_elimination(A: Tensor, call: Call) -> tuple[Tensor, ...]:
     """Eliminate one column at a time, and sum the logarithms of the diagonal."""
-    diagonal = _signed_diagonal(A)
-    return diagonal.sign().prod(-1), diagonal.abs().log().sum(-1), None, None
+    diagonal, *factors = _signed_diagonal(A, call)
+    return diagonal.sign().prod(-1), diagonal.abs().log().sum(-1), *factors
 
 
 @lowering(aten.linalg_cholesky_ex.default)
 def cholesky_unrolled(x: Tensor, upper: bool, check_errors: bool) -> tuple[Tensor, Tensor]:
-    """Eliminate one column at a time."""
-    (rows, _), rest, columns = _numbered(x), x.mT if upper else x, []
+    """Eliminate one column at a time. Like LAPACK, stop at a pivot that is not positive, and leave the rest alone."""
+    (rows, columns), A = numbered(x), x.mT if upper else x
+    rest, factors, heads = A, [], []
     for k in range(x.shape[-1]):
-        columns.append(torch.where(rows >= k, rest[..., k, None] / rest[..., k, k, None, None].sqrt(), 0))
-        rest = rest - columns[-1] * columns[-1].mT
-    L = torch.cat(columns, -1) if columns else x
-    return L.mT if upper else L, _info(~(_diagonal(L) > 0), check_errors)
+        heads.append(rest[..., k, k, None, None])
+        factors.append(rest[..., k, None] / heads[-1].sqrt())
+        rest = rest - factors[-1] * factors[-1].mT
+    if not heads:
+        return x, _info(_diagonal(x) == 0, check_errors)
+    pivots = torch.cat(heads, -1)
+    info = _info(~(pivots[..., 0, :] > 0), check_errors)
+    stop = info.masked_fill(info == 0, len(heads) + 1)[..., None, None].long() - 1
+    L = torch.where(columns < stop, torch.cat(factors, -1), torch.where((rows == stop) & (columns == stop), pivots, A))
+    return L.tril().mT if upper else L.tril(), info
+
+
+@lowering(aten.cholesky.default)
+def cholesky_checked(x: Tensor, upper: bool) -> Tensor:
+    """Eliminate one column at a time, and raise if that fails."""
+    L, info = cholesky_unrolled(x, upper, check_errors=False)
+    aten._linalg_check_errors(info, "cholesky", is_matrix=x.dim() == 2)
+    return L
 
 
 @lowering(aten.cholesky_solve.default)
@@ -165,3 +217,19 @@ def substitute_both_ways(x: Tensor, input2: Tensor, upper: bool) -> Tensor:
     """Substitute through the factor and its transpose."""
     L = input2.mT if upper else input2
     return _substituted(L.mT, _substituted(L, x, False), True)
+
+
+@lowering(aten.cholesky_inverse.default)
+def substitute_for_identity(x: Tensor, upper: bool) -> Tensor:
+    """Substitute an identity through the factor and its transpose."""
+    require((_diagonal(x) != 0).all(), "cholesky_inverse: the factor is singular")
+    return substitute_both_ways(identity(x, *x.shape[-2:]), x, upper)
+
+
+@lowering(aten.triangular_solve.default)
+def substitute_and_copy(
+    x: Tensor, A: Tensor, upper: bool, transpose: bool, unitriangular: bool
+) -> tuple[Tensor, Tensor]:
+    """Solve for one half of the rows, and then for the other."""
+    X = _substituted(A.mT if transpose else A, x, upper != transpose, unitriangular)
+    return X, A.expand(*X.shape[:-2], *A.shape[-2:])

@@ -77,7 +77,7 @@ def test_the_reported_sizes_stay_in_one_graph():
 
     result = run(both_ways, [torch.randn(2, 9000), [torch.hann_window(n) for n in REPORTED_SIZES]], **ROUNDING)
     assert len(result.graphs) == 1
-    assert cures(result) == {"fourier_tables"}
+    assert cures(result) == {"forward_complex_fft"}
 
 
 def test_stft_settings():
@@ -99,7 +99,7 @@ def test_a_round_trip_trains_at_any_length_with_one_graph():
     inputs = [[torch.randn(2, n, requires_grad=True), torch.hann_window(2048)] for n in (8192, 9000, 12345)]
     result = run(round_trip, *inputs, dynamic=True, **ROUNDING)
     assert (result.dynamo_graphs, len(result.graphs)) == (1, 2)
-    assert cures(result) == {"fourier_tables"}
+    assert cures(result) == {"forward_complex_fft"}
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=needs_symbolic_real_ffts)])
@@ -121,6 +121,17 @@ def test_a_symbolic_length_is_not_pinned():
     result = run(both_ways, *([torch.randn(3, n)] for n in (10, 17, 64)), dynamic=True, **ROUNDING)
     assert result.dynamo_graphs == 1
     assert cures(result) == {"forward_complex_fft"}
+
+
+def test_ges_own_fft_serves_any_axis_and_length_on_ai_core_otherwise():
+    def inverses(z):
+        lengths = [(2, 0, "ortho"), (12, 1, "forward"), (7, 1, None), (600, 2, None)]
+        return [fft.irfft(z, *rest) for rest in lengths], fft.irfftn(z, (4, 6), (2, 0)), fft.ihfft2(z.real)
+
+    result = run(inverses, [complex_randn(3, 5, 4)], disable=["fourier_tables"], **ROUNDING)
+    assert cures(result) == {"forward_complex_fft"}
+    kernels = [kernel for graph in result.graphs for kernel in graph.kernels]
+    assert {kernel.type for kernel in kernels if kernel.on_ai_core("A2") is False} <= {"FFT"}
 
 
 def test_a_large_prime_needs_no_table():
@@ -158,7 +169,8 @@ def test_the_bytes_that_reach_ge_are_a_float64_table_rounded_once():
 
 @pytest.mark.parametrize(("length", "most_bytes"), [(4096, 4 << 20), (480000, 8 << 20)])
 def test_the_tables_of_a_long_transform_are_small(length, most_bytes):
-    result = run(lambda x: fft.rfft(x, norm="ortho"), [torch.randn(length)], **ROUNDING)
+    result = run(lambda x: fft.rfft(x, norm="ortho"), [torch.randn(length)], enable=["fourier_tables"], **ROUNDING)
+    assert cures(result) == {"fourier_tables"}
     assert sum(len(op.attrs["value"]) for op in result.graphs[0].ge if op.type == "Const") < most_bytes
 
 

@@ -1,0 +1,73 @@
+"""The `_foreach` converters, which hand any lists to kernels that take only short and uniform ones."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfix.patterns.fault import GE, Call, Decline, Example, Fault, ReadInSource, Scope
+from fxfix.patterns.lowerings.tensor_lists import FOREACH, one_tensor_at_a_time
+
+_MAX_TENSORS = 48  # inputs and outputs together, as in torch_npu's eager calls of the same kernels
+_WITH_KERNELS = ("A2", "A3", "A5")
+
+
+def _tensor_lists(arguments: dict[str, Any]) -> list[list[Tensor]]:
+    return [value for value in arguments.values() if isinstance(value, list) and isinstance(value[0], Tensor)]
+
+
+def _longest(arguments: dict[str, Any]) -> int:
+    return _MAX_TENSORS // (len(_tensor_lists(arguments)) + 1)
+
+
+def _suits_kernel(call: Call, arguments: dict[str, Any]) -> bool:
+    """ForeachNorm gives vectors for scalars. In float16 the converters round each number to float16."""
+    name, lists = str(call.op), _tensor_lists(arguments)
+    first = lists[0][0]
+    if call.target.family not in _WITH_KERNELS or "norm" in name or first.dtype not in (torch.float32, torch.bfloat16):
+        return False
+    others = [v for value in arguments.values() for v in (value if isinstance(value, list) else [value])]
+    casts_numbers = name.endswith((".Scalar", ".List")) and "lerp" not in name
+    numbers = (float, int) if casts_numbers else (float,)
+    return (
+        sum(type(value) in numbers for value in others) == len(others) - sum(map(len, lists))
+        and all(t.dtype == first.dtype and t.device == first.device and t.numel() > 0 for t in call.tensors())
+        and all(t.shape == row[0].shape for row in zip(*lists, strict=True) for t in row)
+    )
+
+
+def _avoids_kernel(call: Call) -> bool:
+    return not any(op.type.startswith("Foreach") for op in call.lowered() or ())
+
+
+FOREACH_OPERANDS = Fault(
+    "foreach_operands",
+    op=FOREACH,
+    when=lambda call, **arguments: not _suits_kernel(call, arguments) or len(call.result) > _longest(arguments),
+    mended=_avoids_kernel,
+    reason="the Foreach kernels take short lists of one dtype, neither broadcast nor promote, and start with the A2",
+    applies=Scope(routes={GE}),
+    evidence=[
+        ReadInSource("torchair, ge_converter/aten/_foreach_add.py and its siblings"),
+        ReadInSource("CANN ops-nn, foreach/foreach_norm/op_host/foreach_norm_infershape.cpp"),
+        ReadInSource("op-plugin, op_plugin/ops/opapi/ForeachAddKernelNpuOpApi.cpp"),
+    ],
+    examples=[
+        Example(lambda x, y: torch._foreach_mul([x, y], [2, 0.5]), lambda: [torch.randn(3), torch.randn(2, 4)]),
+    ],
+)
+
+
+@FOREACH_OPERANDS.cure
+def shorter_lists(call: Call, **arguments: Any) -> list[Tensor]:
+    """Give the kernel a part of each list at a time."""
+    if not _suits_kernel(call, arguments):
+        raise Decline("the kernel does not take these operands")
+    names, size, results = [argument.name for argument in call.op._schema.arguments], _longest(arguments), []
+    for start in range(0, len(call.result), size):
+        values = (value[start : start + size] if isinstance(value, list) else value for value in arguments.values())
+        results += call.op(**dict(zip(names, values, strict=True)))
+    return results
+
+
+FOREACH_OPERANDS.cure(one_tensor_at_a_time)

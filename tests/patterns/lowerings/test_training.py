@@ -1,0 +1,116 @@
+"""What optimizers, clipping, the gradient scaler and linear attention call."""
+
+import itertools
+
+import pytest
+import torch
+from eager_cures import assert_lowerings_equal_eager
+from support import run, run_plain
+
+aten = torch.ops.aten
+
+
+def lists(count, dtype=torch.float32):
+    return [[torch.rand(3, 4).to(dtype) + 0.1, torch.rand(5).to(dtype) + 0.1] for _ in range(count)]
+
+
+SCALINGS = [{}, *({"grad_scale": torch.tensor(8.0), "found_inf": torch.tensor(found)} for found in (0.0, 1.0))]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_every_setting_of_the_fused_optimizers(dtype):
+    steps = [torch.tensor(1.0), torch.tensor(700.0)]
+    for first, second, maximize, scaling in itertools.product(*[(False, True)] * 3, SCALINGS):
+        common = dict(lr=torch.tensor(0.1) if maximize else 0.1, weight_decay=0.2, maximize=maximize, **scaling)
+
+        def stepped(x, grads, means, squares, peaks, first=first, second=second, common=common):
+            adam = aten._fused_adamw if first else aten._fused_adam
+            settings = dict(beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=second)
+            sgd = dict(momentum=0.9, dampening=0.1, nesterov=first, is_first_step=second)
+            return (
+                adam(x, grads, means, squares, peaks if second else [], steps, **settings, **common),
+                aten._fused_sgd(x, grads, means, **sgd, **common) if dtype == torch.float32 else (),
+            )
+
+        tolerance = {"rtol": 2e-2, "atol": 2e-2} if dtype == torch.bfloat16 else {}
+        assert_lowerings_equal_eager("optimizers", stepped, lists(5, dtype), **tolerance)
+
+
+def test_every_turn_of_the_gradient_scaler():
+    for value, streak, scale in itertools.product((1.0, torch.inf, torch.nan), (0, 2), (4.0, 3e38)):
+
+        def scaled(grads, scale, streak):
+            grads, found = aten._amp_foreach_non_finite_check_and_unscale(grads, torch.zeros(1), 1 / scale)
+            return grads, found, aten._amp_update_scale(scale, streak, found, 2.0, 0.5, 3)
+
+        grads = [torch.randn(3).half(), torch.tensor([2.0, value])]
+        assert_lowerings_equal_eager("optimizers", scaled, [grads, torch.tensor([scale]), torch.tensor([streak]).int()])
+
+
+def test_a_scaled_clipped_and_fused_step_is_one_graph():
+    def step(x, grads, means, squares, steps, scale, streak):
+        found = torch.zeros_like(scale)
+        torch._amp_foreach_non_finite_check_and_unscale_(grads, found, 1 / scale)
+        norm = torch.stack(torch._foreach_norm(grads)).norm()
+        torch._foreach_mul_(grads, (0.1 / norm).clamp(max=1))
+        settings = dict(lr=0.1, beta1=0.9, beta2=0.99, weight_decay=0.1, eps=1e-8, amsgrad=False, maximize=False)
+        torch._fused_adamw_(x, grads, means, squares, [], steps, found_inf=found, **settings)
+        torch._amp_update_scale_(scale, streak, found, 2.0, 0.5, 1)
+        return norm
+
+    inputs = [*lists(4), [torch.tensor(1.0), torch.tensor(2.0)], torch.tensor(4.0), torch.tensor(0).int()]
+    assert len(run(step, inputs).graphs) == 1
+
+
+def test_lists_that_the_kernels_do_not_take_go_one_tensor_at_a_time():
+    def function(floats, mixed):
+        return (
+            torch._foreach_add(mixed, 0.5),
+            torch._foreach_mul(floats, [2, 0.5]),
+            torch._foreach_sub(floats, [floats[0][0], floats[1][0]], alpha=3),
+            torch._foreach_norm(floats, torch.inf),
+        )
+
+    inputs = [*lists(1), [torch.arange(3), torch.randn(2).half()]]
+    result = run(function, inputs)
+    assert result.faults >= {"foreach_operands"}
+    assert not [name for name in result.ge_types if name.startswith("Foreach")]
+    with pytest.raises(Exception, match="foreach_sqrt"):
+        run_plain(lambda x: torch._foreach_sqrt(x), lists(1))
+    run(lambda x: torch._foreach_sqrt(x), lists(1))
+
+
+def test_uniform_lists_keep_the_kernel_and_long_ones_are_cut():
+    assert not run(lambda x, y: torch._foreach_add(x, y, alpha=2), lists(2)).report.events
+    result = run(lambda x: torch._foreach_mul(x, 2.0), [[torch.randn(2) for _ in range(25)]])
+    assert [op.type for op in result.graphs[0].ge].count("ForeachMulScalar") == 2
+
+
+def test_windows_and_int8_products_stay_in_the_graph():
+    def function(x, left, right):
+        return x * torch.hamming_window(9, device=x.device) * torch.kaiser_window(9, device=x.device), torch._int_mm(
+            left, right
+        )
+
+    run(function, [torch.randn(9), *(torch.randint(-128, 128, s).to(torch.int8) for s in [(3, 1500), (1500, 2)])])
+
+
+def test_a_triangle_of_64_reads_nothing_of_the_other_one():
+    A = (torch.randn(2, 64, 64) / 8).masked_fill(torch.ones(64, 64, dtype=torch.bool).triu(), torch.nan)
+
+    def solve(A, B):
+        return torch.linalg.solve_triangular(A, B, upper=False, unitriangular=True)
+
+    assert_lowerings_equal_eager(
+        "small_matrices", solve, [A.requires_grad_(), torch.randn(64, 3)], rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.slow
+def test_triangular_and_general_solves_train_in_the_graph():
+    def solve(A, B):
+        return torch.linalg.solve_triangular(A, B, upper=True), torch.linalg.solve(A[:, :3, :3].contiguous(), B[:, :3])
+
+    A = torch.eye(64) + torch.randn(2, 64, 64) / 16
+    result = run(solve, [A.requires_grad_(), torch.randn(2, 64, 5, requires_grad=True)], rtol=1e-4, atol=1e-4)
+    assert len(result.graphs) == 2
