@@ -1,12 +1,14 @@
-"""The `_foreach` converters, which hand any lists to kernels that take only short and uniform ones."""
+"""Operators on lists of tensors: the `_foreach` family, and the fused optimizers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxfix.patterns.fault import GE, Call, Decline, Example, Fault, ReadInSource, Scope
+from fxfix.patterns.fault import GE, Call, Decline, Example, Fault, ReadInSource, Scope, Trigger
 from fxfix.patterns.lowerings.tensor_lists import FOREACH, one_tensor_at_a_time
+from fxfix.patterns.toolkit import aten
 
 _MAX_TENSORS = 48  # inputs and outputs together, as in torch_npu's eager calls of the same kernels
 _WITH_KERNELS = ("A2", "A3", "A5")
@@ -71,3 +73,38 @@ def shorter_lists(call: Call, **arguments: Any) -> list[Tensor]:
 
 
 FOREACH_OPERANDS.cure(one_tensor_at_a_time)
+
+
+def _plain_sgd(x: Tensor, grad: Tensor) -> Tensor:
+    settings = dict(weight_decay=0.0, momentum=0.0, lr=0.1, dampening=0.0)
+    aten._fused_sgd_([x], [grad], [], **settings, nesterov=False, maximize=False, is_first_step=False)
+    return x * 2
+
+
+TRACED_FUSED_OPTIMIZER = Fault(
+    "traced_fused_optimizer",
+    trigger=Trigger.TRACING,
+    reason="PyTorch fails an assertion in tracing a fused optimizer whose list of unused states is empty",
+    evidence=ReadInSource("PyTorch, torchgen/gen_functionalization_type.py"),
+    symptoms=[r"mutating a non-functional tensor with a functional tensor"],
+    examples=[Example(_plain_sgd, lambda: [torch.randn(3), torch.randn(3)])],
+)
+
+
+def _in_two_steps(functional: Any) -> Callable[..., Any]:
+    def update(*lists: list[Tensor], **settings: Any) -> Any:
+        """Trace the form that returns the new tensors, and copy those over the old."""
+        if all(lists):
+            return NotImplemented
+        for olds, news in zip(lists, functional(*lists, **settings), strict=False):
+            for old, new in zip(olds, news, strict=True):
+                old.detach().copy_(new)
+        return None
+
+    return update
+
+
+for _name in ("fused_adam", "fused_adamw", "fused_sgd"):
+    for _overload, _suffix in (("default", ""), ("tensor_lr", "_tensor_lr")):
+        _cure_for = TRACED_FUSED_OPTIMIZER.cure_for(f"aten._{_name}_.{_overload}", name=f"copy_back_{_name}{_suffix}")
+        _cure_for(_in_two_steps(getattr(getattr(aten, f"_{_name}"), _overload)))

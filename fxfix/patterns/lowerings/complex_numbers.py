@@ -17,6 +17,8 @@ def stack_parts(real: Tensor, imag: Tensor) -> Tensor:
 
     PyTorch's writes into views of the result, with four times the operators.
     """
+    if real.dtype != imag.dtype:
+        raise Decline("the parts differ in dtype, which eager refuses")
     return from_parts(real, imag)
 
 

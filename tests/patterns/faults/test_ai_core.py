@@ -1,3 +1,4 @@
+import pytest
 import torch
 from support import run
 
@@ -33,6 +34,7 @@ def test_what_could_overflow_or_round_is_left_alone():
     assert not run(lambda x, y: (x.cumsum(0), y.cumsum(0), x.sort().values), [x, x.int()]).faults & set(NAMES)
 
 
+@pytest.mark.slow
 def test_lowerings_count_and_sort_on_ai_core():
     def function(x, places):
         return (

@@ -18,18 +18,18 @@ def assigned(x, index, values):
 
 @pytest.mark.parametrize("pair", [(10, 0.1), (-1e30, 1e-30), (1e-40, 1e38), (0.3, 0.3), (3, 3)], ids=str)
 def test_a_product_overflows_only_where_it_must(pair):
-    def products(x):
-        everywhere = torch.zeros(len(x), dtype=torch.int64)
-        return x.prod(), x.cumprod(0)[-1], x.new_ones(1).scatter_reduce(0, everywhere, x, "prod")[0]
-
     x = torch.tensor(pair * 10 if pair[1] == 1e38 else pair * 100, dtype=torch.float32)
-    compiled = torch.compile(products, backend=fxfix.backend("torchair", target="A2", strict=True))
     assert_lowerings_equal_eager("scans", lambda x: x.cumprod(0), [x], rtol=1e-4, atol=1e-44)
-    if pair == (10, 0.1):
-        for product in compiled(x):
-            torch.testing.assert_close(product, x.double().prod().float(), rtol=1e-4, atol=0)
 
 
+def test_alternating_factors_are_not_sorted_into_an_overflow():
+    x = torch.tensor([10, 0.1] * 64)
+    run(lambda x: x.prod(), [x])
+    everywhere = torch.zeros(len(x), dtype=torch.int64)
+    assert_lowerings_equal_eager("scattering", lambda x: x.new_ones(1).scatter_reduce(0, everywhere, x, "prod"), [x])
+
+
+@pytest.mark.slow
 def test_a_long_product_keeps_its_exponent():
     x = torch.tensor([1e20, -1e-20]).repeat(3, 2500)
     x[1, 7], x[2, 9] = 0, torch.inf

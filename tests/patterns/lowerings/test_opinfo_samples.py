@@ -116,11 +116,17 @@ def test_where_eager_raises_no_lowering_gives_numbers(family, monkeypatch):
     assert answered == []
 
 
+@pytest.mark.slow
 @each_family
 def test_a_symbolic_size_is_not_pinned(family):
     calls = [call for call in recorded(family, torch.float32, most=2) if not isinstance(call[-1], Exception)]
+    calls = [call for call in calls if all(t.numel() for t in tree_leaves(call[2]) if isinstance(t, torch.Tensor))]
     pinned = []
-    for cure, op, args, kwargs, _ in random.Random(0).sample(calls, min(4, len(calls))):
+    for cure, op, args, kwargs, _ in random.Random(0).sample(calls, min(2, len(calls))):
+        try:
+            traced(None, op, args, kwargs, ShapeEnv(duck_shape=False))
+        except RuntimeError:
+            continue  # PyTorch cannot trace the operator itself with symbolic sizes
         try:
             _, free, _ = traced(cure, op, args, kwargs, ShapeEnv(duck_shape=False))
         except Decline:

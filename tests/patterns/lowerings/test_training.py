@@ -47,6 +47,7 @@ def test_every_turn_of_the_gradient_scaler():
         assert_lowerings_equal_eager("optimizers", scaled, [grads, torch.tensor([scale]), torch.tensor([streak]).int()])
 
 
+@pytest.mark.slow
 def test_a_scaled_clipped_and_fused_step_is_one_graph():
     def step(x, grads, means, squares, steps, scale, streak):
         found = torch.zeros_like(scale)
