@@ -34,7 +34,8 @@ def why_cpu_tensors(config):
 
 def pytest_configure(config):
     torch.set_num_threads(1)
-    torch._dynamo.config.run_gc_after_compile = False
+    if hasattr(torch._dynamo.config, "run_gc_after_compile"):  # from torch 2.7
+        torch._dynamo.config.run_gc_after_compile = False
     # pytest listens to every logger, and with a listener on this one, each compile prints its graphs many times over.
     logging.getLogger("torch.__trace").addHandler = lambda handler: None
     config.addinivalue_line("markers", "npu: needs the simulated NPU, and is skipped where CPU tensors stand in")

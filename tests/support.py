@@ -43,6 +43,14 @@ class Run:
         return [e.operator for e in self.report.events if e.kind in ("outside", "cpu") for _ in range(e.count)]
 
 
+def device_for(compiler, target):
+    """A process has one chip and release, and NPU inductor's kernels are not simulated. Else CPU tensors stand in."""
+    if not is_active() or compiler == "inductor":
+        return "cpu"
+    wanted, here = fxfix.Target.parse(target) if target else fxfix.Target(), fxfix.simulate().target
+    return "npu" if wanted.family in (None, here.family) and wanted.release in (None, here.release) else "cpu"
+
+
 def assert_as_eager(candidate, function, inputs, device=None, rtol=None, atol=None):
     """`candidate` on the device gives the outputs, mutations and gradients that `function` gives on the CPU."""
     args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
@@ -68,8 +76,9 @@ def run(
 
     With `whole`, nothing may leave the graph. `chip` holds the arguments of `ge.watch`.
     """
-    device = device or ("cpu" if compiler == "inductor" else DEVICE)  # NPU inductor's kernels cannot be simulated
-    backend = fxfix.backend(compiler, **{"target": "A2:8.3.RC2", **options})
+    options = {"target": "A2:8.3.RC2", **options}
+    device = device or device_for(compiler, options["target"])
+    backend = fxfix.backend(compiler, **options)
     result = Run(backend.report)
 
     def counting(gm, example_inputs):

@@ -155,7 +155,7 @@ def test_an_assert_on_a_tensor_fires_without_cutting_the_graph():
 
 def test_constants_reach_each_piece_as_ge_constants():
     def function(x):
-        table = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+        table = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=x.device)
         return (x * table).sigmoid() + table.t()
 
     result = split(function, [R(2, 2)])

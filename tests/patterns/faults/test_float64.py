@@ -46,7 +46,7 @@ def test_strict_refuses_float64():
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_narrowing_leaves_no_float64_in_the_graph(dynamic):
     def mixed(x):
-        steps = torch.arange(x.shape[1], dtype=torch.float64)
+        steps = torch.arange(x.shape[1], dtype=torch.float64, device=x.device)
         return rotary(x), (x.softmax(1, dtype=torch.float64) * steps).max(1).values.float()
 
     with torch.no_grad():

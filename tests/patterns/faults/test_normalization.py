@@ -79,10 +79,9 @@ def test_the_converter_does_swap_the_statistics():
         return aten._native_batch_norm_legit_functional(x, None, None, mean, variance, True, 0.1, 1e-5)
 
     inputs = [torch.randn(4, 3, 2, 2), torch.zeros(3), torch.ones(3)]
-    (graph,) = run(step, inputs, disable=["batch_norm_statistics"]).graphs
-    (output,) = (op for op in graph.ge if op.type == "NetOutput")
     # GE's outputs 1 and 2 are the running statistics, and ATen's are the batch's.
-    assert [source.rpartition(":")[2] for source in output.inputs[1:5]] == ["1", "2", "3", "4"]
+    with pytest.raises(AssertionError, match=r"\['outputs'\]\[1\]"):
+        run(step, inputs, disable=["batch_norm_statistics"])
 
 
 def test_a_converter_that_orders_the_statistics_rightly_is_left_alone(monkeypatch):
