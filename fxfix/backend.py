@@ -11,7 +11,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxfix import simulator
-from fxfix.compilers import adapter_for, fake_kernels
+from fxfix.compilers import adapter_for, draws, fake_kernels
 from fxfix.compilers.adapter import Job
 from fxfix.errors import Error
 from fxfix.graph import meta
@@ -69,7 +69,7 @@ class Backend:
             return gm.forward
         job = Job(self._options, settings, self._recorder, lambda: self._pipeline)
         try:
-            with fake_kernels.chosen(self._options.disable) as averted:
+            with fake_kernels.chosen(self._options.disable) as averted, draws.kept():
                 runner = adapter_for(self._options, on_npu)(gm, example_inputs, job)
         except Error as error:
             return _raising(error)

@@ -23,7 +23,7 @@ from fxfix import report
 from fxfix.passes.ladder import event_for
 from fxfix.patterns import catalogue
 from fxfix.patterns.fault import Cure, Fault, Trigger
-from fxfix.patterns.faults import tracing
+from fxfix.patterns.faults import grouped_matmul, tracing
 from fxfix.private import private
 from fxfix.report import Event
 
@@ -149,5 +149,6 @@ _INSTALLERS = {
     tracing.TRACED_ODD_ISTFT: _for_composite,
     tracing.TRACED_UNFOLD_BACKWARD: _for_decomposition,
     tracing.TRACED_VIEW_AS_COMPLEX: _before_meta_kernel,
+    grouped_matmul.TRACED_GROUPED_MM: _before_meta_kernel,
     tracing.MISSING_FAKE_KERNEL: _where_missing,
 }

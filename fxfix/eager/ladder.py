@@ -37,6 +37,7 @@ _MAX_PLANS = 2048
 _HOOKS_FILE = os.path.join(os.path.dirname(__file__), "hooks.py")
 # Their second result is in a form of torch_npu's own, for the backward kernel alone.
 _OWN_SECOND_RESULT = ("aten::native_dropout", "aten::log_sigmoid_forward")
+_OWN_LAYOUT = ("aten::scaled_dot_product_attention",)  # a cure gives the CPU's, which its fake kernel does not know
 _TRACING_KEYS = (DispatchKey.Python, DispatchKey.Functionalize)
 
 
@@ -236,7 +237,7 @@ class EagerLadder:
                 rehearse(replacement, call)
             with self._changed(calls=(*self._lineage.calls, key), faults=made_by, further=further, drops_indices=False):
                 result = replacement.compute(call.args, call.kwargs)
-                if call.op._schema.is_mutable:
+                if call.op._schema.is_mutable or call.op.name() in _OWN_LAYOUT:
                     return result
                 inputs = [leaf for leaf in tree_leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor)]
                 expected = call.result if all(call.used) or call.result is None else (call.result[0], None)

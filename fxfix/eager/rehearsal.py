@@ -15,9 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxfix.errors import CureError
-from fxfix.patterns import memory, operators
+from fxfix.patterns import catalogue, memory, operators
 from fxfix.patterns.arguments import describe
-from fxfix.patterns.fault import ACLNN, Call, Decline
+from fxfix.patterns.fault import ACLNN, Call, Decline, Trigger
 from fxfix.patterns.matching import Replacement
 from fxfix.target import Target
 
@@ -59,6 +59,15 @@ def _faked(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[
         _thread.is_faking = was_faking
 
 
+@functools.cache
+def _mended_fake_kernels(op: Any) -> list[Any]:
+    """These operators' own fake kernels refuse the very calls that a cure is for."""
+    if op.namespace != "npu" and op.name() != "aten::_grouped_mm":
+        return []
+    tracing = (fault for fault in catalogue() if fault.trigger is Trigger.TRACING)
+    return [cure.function for fault in tracing for cure in fault.cures if str(op) in cure.ops]
+
+
 class EagerCall(Call):
     """A call with real arguments, in no graph. Its result is worked out only if a condition or a cure asks."""
 
@@ -81,6 +90,9 @@ class EagerCall(Call):
         """None where fake tensors cannot tell."""
         try:
             with _faked(self.op, self.args, self.kwargs) as (args, kwargs):
+                for kernel in _mended_fake_kernels(self.op):
+                    if (result := kernel(*args, **kwargs)) is not NotImplemented:
+                        return result
                 return self.op(*args, **kwargs)
         except Exception as error:
             vars(self)["is_valid"] = isinstance(error, _CANNOT_BE_FAKED)

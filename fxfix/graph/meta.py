@@ -22,3 +22,4 @@ CONSTANTS = "fxfix_constants"  # on the graph: the attribute's name for each con
 
 INHERITED = (STACK_TRACE, MODULES, FORWARD_MODULES, FUNCTIONS, "seq_nr", "custom", ORIGIN)  # by a replacement's nodes
 OF_ONE_REWRITE = (PLACE, SETTLED, DECOMPOSED)  # they hold for one target and compiler only
+RECOMPUTE = "recompute"  # PyTorch's: whether a checkpoint saves the value or computes it again

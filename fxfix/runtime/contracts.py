@@ -154,6 +154,8 @@ def _fits(fake: Any, real: Any) -> bool:
 
 def _check(node: Node, promised: Any, results: Any) -> None:
     is_several = isinstance(promised, list | tuple)
+    if is_several and "fusion_attention_grad" in operator_name(node.target):
+        promised, results = promised[:3], results[:3]  # the rest are placeholders, which its fake kernel misstates
     for output, want, got in _breaches("output" if is_several else "output 0", promised, results, {}):
         where = f"\n    at: {line}" if (line := source_line(node)) else ""
         raise ShapeMismatch(

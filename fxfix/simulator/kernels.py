@@ -59,12 +59,13 @@ class Watch:
 class Running:
     """An operator inside torch_npu's code. It lacks values from when it first calls a kernel, which computes none."""
 
-    __slots__ = ("copied_to_host", "lacks_values", "name", "originals", "sized_by_values", "written")
+    __slots__ = ("copied_to_host", "lacks_values", "name", "originals", "refusal", "sized_by_values", "written")
 
     def __init__(self, name: str, written: Sequence[torch.Tensor] = (), *, lacks_values: bool) -> None:
         self.name, self.written, self.lacks_values = name, written, lacks_values
         self.sized_by_values = self.copied_to_host = False
         self.originals: list[torch.Tensor] | None = None  # `written`, before any other operator wrote to it
+        self.refusal: Refusal | None = None  # by a limit that is stated for the operator, and not for its kernel
 
 
 class _Thread(threading.local):
@@ -133,7 +134,7 @@ def callback(library: ctypes.CDLL, target: Target) -> Any:
                 return 0
             kernel, arguments, refusal = judge(description, aclnn.revision)
             if running:
-                running.lacks_values = True
+                running.lacks_values, refusal = True, running.refusal or refusal
             elif not refusal:
                 refusal = Refusal(INTERNAL_ERROR, _unclaimed(kernel))
             if _watches:

@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from fxfix.limits import fused
 from fxfix.simulator import capture, kernels, values
 from fxfix.simulator.computing import COMPOSITE, Args, Computation, Kwargs, PlainDispatch, has_kernel
 from fxfix.simulator.kernels import CPU_FALLBACK, KernelCall, Running, thread
@@ -96,6 +97,10 @@ class _Kernel:
         # A boxed number may have been rounded, so nothing that is computed from it counts.
         running = Running(name, () if self._overwrites else written, lacks_values=boxed is not args)
         is_custom = self._op.namespace == "npu"
+        if is_custom and fused.concerns(self._op._schema.name):
+            defaults = {each.name: each.default_value for each in self._op._schema.arguments}
+            named = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+            running.refusal = fused.refusal(self._op._schema.name, named, self._family)
         draw = Draw([*args, *kwargs.values()]) if computation.is_random or is_custom else None
         try:
             result = self._run(running, keys, boxed, kwargs)

@@ -20,6 +20,7 @@ from torch.fx import GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fxfix.compilers.adapter import Job, boxed, unboxed
+from fxfix.compilers.torchair import attention
 from fxfix.compilers.torchair.conversion import Conversions
 from fxfix.compilers.torchair.gears import Gears
 from fxfix.compilers.torchair.outputs import CheckedOnce, on_traced_devices
@@ -122,6 +123,8 @@ def load(name: str, options: Options) -> Any:
         getattr(package, "__path__", None)  # wakes torch_npu's lazy module, which Python 3.10's import does not
     except ImportError as error:
         raise CompilerUnavailable(f"Could not import {name}, which comes with torch_npu: {error}.") from error
+    if name == "torchair":
+        attention.register_converters(package)
     return package
 
 
@@ -169,7 +172,8 @@ def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], job: Job) -> R
 
     module = importlib.import_module(f"{name}.npu_fx_compiler")
     with hooked(module, "get_compiler", get_compiler), _without_misplaced_marks(module, example_inputs, job):
-        runner: Runner = backend(gm, list(example_inputs), **settings)
+        with attention.traced_for_ge(config.mode.value == _GE_MODE):
+            runner: Runner = backend(gm, list(example_inputs), **settings)
     return runner
 
 

@@ -15,7 +15,7 @@ _MAX_BLOCKS = 32
 
 @dataclass(frozen=True)
 class Attention:
-    """The backward computes the weights again, as the fused kernels do, and so needs nothing of the forward's."""
+    """The backward computes the weights again, as the fused kernels do, and so needs none of the forward's."""
 
     query: Tensor
     key: Tensor  # may have fewer heads, each shared by a group of the query's
@@ -37,18 +37,22 @@ class Attention:
         output, peak, total = (_joined(list(parts)) for parts in zip(*blocks, strict=True))
         return output.to(self.query.dtype), peak, total
 
-    def backward(self, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """The gradients of the query, the key, the value and the bias."""
+    def backward(
+        self, grad: Tensor, saved: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The gradients of the query, the key, the value and the bias, from the output and its logsumexp if saved."""
         key, value = self._for_each_head(self.key), self._for_each_head(self.value)
         grad_key = grad_value = key.new_zeros(())
         grad_query, grad_bias = [], []
         for rows in self._blocks():
-            weights, upstream = self._weights(rows, key)[0], widened(grad[..., rows, :])
+            upstream = widened(grad[..., rows, :])
+            weights = (self._scores(rows, key) - saved[1][..., rows, :]).exp() if saved else self._weights(rows, key)[0]
             kept, grad_weights = weights, upstream @ value.mT
             if self.dropout:
                 factors = self.dropout(rows)
                 kept, grad_weights = kept * factors, grad_weights * factors
-            grad_scores = weights * (grad_weights - (grad_weights * weights).sum(-1, keepdim=True))
+            mean = (upstream * saved[0][..., rows, :] if saved else grad_weights * weights).sum(-1, keepdim=True)
+            grad_scores = weights * (grad_weights - mean)
             grad_query.append(grad_scores @ key * self._scale)
             grad_key = grad_key + grad_scores.mT @ self._scaled_query(rows)
             grad_value = grad_value + kept.mT @ upstream
@@ -89,7 +93,7 @@ class Attention:
         step = math.ceil(length / count) if count else max(length, 1)
         yield from (slice(start, start + step) for start in range(0, max(length, 1), step))
 
-    def _weights(self, rows: slice, key: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _scores(self, rows: slice, key: Tensor) -> Tensor:
         scores = self._scaled_query(rows) @ key.mT
         if self.bias is not None:
             scores = scores + widened(_rows_of(self.bias, rows))
@@ -100,7 +104,11 @@ class Attention:
             scores = scores.masked_fill(keys < queries[rows, None] + self.earliest, -math.inf)
         if self.latest is not None:
             scores = scores.masked_fill(keys > queries[rows, None] + self.latest, -math.inf)
-        # A query that sees no key gets weights of zero, as in PyTorch.
+        return scores
+
+    def _weights(self, rows: slice, key: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A query that sees no key gets weights of zero, as in PyTorch."""
+        scores = self._scores(rows, key)
         peak = scores.max(-1, keepdim=True).values
         is_blind = peak == -math.inf
         peak = peak.masked_fill(is_blind, 0)

@@ -1,82 +1,98 @@
-"""The fused LSTM operators. PyTorch writes out every other recurrent layer by itself."""
+"""What torch_npu's LSTM and GRU leave out: dropout between layers, and an LSTM's projections."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
+import torch._decomp.decompositions
 from torch import Tensor
 
-from fxfix.patterns.fault import Decline, Example
-from fxfix.patterns.lowerings import unconverted
-from fxfix.patterns.toolkit import aten, is_static, widened
+from fxfix.patterns.fault import ACLNN, Decline, Example, Fault, ReadInSource, Scope, Trigger
+from fxfix.patterns.toolkit import aten
+from fxfix.patterns.traced import while_tracing
 
-_LSTM_MODE = 2
-_MAX_STEPS = 128
+_LAYERS = [aten.lstm.input, aten.gru.input]
 
-RECURRENT = unconverted(
-    "recurrent",
-    "the fused LSTM layer and cell",
-    Example(
-        lambda x, state, *weights: torch.lstm(x, (state, state), weights, False, 1, 0.0, False, False, False),
-        lambda: [torch.randn(1, 2, 4), torch.randn(1, 2, 5), torch.randn(20, 4), torch.randn(20, 5)],
-    ),
+
+def _projects(hx: Any) -> bool:
+    return not isinstance(hx, Tensor) and hx[0].shape[-1] != hx[1].shape[-1]
+
+
+def _is_left_out(hx: Any, num_layers: int, dropout: float, train: bool) -> bool:
+    return _projects(hx) or bool(dropout and train and num_layers > 1)
+
+
+def _projected_lstm(x: Tensor, h: Tensor, c: Tensor, *weights: Tensor) -> Any:
+    return torch.lstm(x, (h, c), weights, False, 1, 0.0, False, False, False)
+
+
+_ABOUT: dict[str, Any] = {
+    "reason": "torch_npu's LSTM and GRU silently skip the dropout between layers, and its LSTM has no projections",
+    "evidence": ReadInSource("op-plugin, op_plugin/ops/aclops/LstmKernelNpu.cpp and GruKernelNpu.cpp"),
+    "examples": [
+        Example(
+            _projected_lstm,
+            lambda: [torch.randn(*shape) for shape in [(3, 2, 4), (1, 2, 3), (1, 2, 5), (20, 4), (20, 3), (3, 5)]],
+        )
+    ],
+}
+RECURRENT_OPTIONS = Fault("recurrent_options", op=_LAYERS, when=_is_left_out, applies=Scope(routes={ACLNN}), **_ABOUT)
+TRACED_RECURRENT_OPTIONS = Fault("traced_recurrent_options", trigger=Trigger.TRACING, **_ABOUT)
+
+
+@RECURRENT_OPTIONS.cure
+@while_tracing(TRACED_RECURRENT_OPTIONS, *_LAYERS)
+def layer_by_layer(
+    x: Tensor,
+    hx: Any,
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    """Run one fused layer at a time, with dropout between them. Write out the steps of one that has projections."""
+    if not _is_left_out(hx, num_layers, dropout, train):
+        raise Decline("it has neither")
+    is_gru, directions, count, last = isinstance(hx, Tensor), 1 + bidirectional, len(params) // num_layers, []
+    layer: Any = (
+        aten.gru.input if is_gru else torch._decomp.decompositions.lstm_impl if _projects(hx) else aten.lstm.input
+    )
+    for number in range(num_layers):
+        rows, own = slice(number * directions, (number + 1) * directions), params[number * count : (number + 1) * count]
+        x = torch.dropout(x, dropout, train) if number else x
+        state = hx[rows] if is_gru else [part[rows] for part in hx]
+        x, *state = layer(x, state, list(own), has_biases, 1, 0.0, train, bidirectional, batch_first)
+        last.append(state)
+    return x, *map(torch.cat, zip(*last, strict=True))
+
+
+def _bfloat16_gru(x: Tensor, h: Tensor, *weights: Tensor) -> Any:
+    return torch.gru(x, h, weights, False, 1, 0.0, False, False, False)
+
+
+TRACED_GRU = Fault(
+    "traced_gru",
+    trigger=Trigger.TRACING,
+    reason="in bfloat16, and on older releases, torch_npu's GRU makes a real tensor, which stops the trace",
+    evidence=ReadInSource("op-plugin, op_plugin/ops/aclops/GruKernelNpu.cpp"),
+    examples=[
+        Example(
+            _bfloat16_gru,
+            lambda: [torch.randn(*shape).bfloat16() / 2 for shape in [(2, 2, 4), (1, 2, 3), (9, 4), (9, 3)]],
+            tolerance=2e-2,
+        )
+    ],
 )
 
 
-def _step(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The new hidden and cell states, and the opened gates."""
-    admit, forget, candidate, emit = gates.chunk(4, -1)
-    admit, forget, candidate, emit = admit.sigmoid(), forget.sigmoid(), candidate.tanh(), emit.sigmoid()
-    cell = forget * cell + admit * candidate
-    return emit * cell.tanh(), cell, [admit, forget, candidate, emit]
-
-
-@RECURRENT.cure_for(aten.mkldnn_rnn_layer.default)
-def unroll_lstm(
-    x: Tensor, hx_: Tensor, cx_: Tensor, reverse: bool, mode: int, has_biases: bool, **given: Tensor
-) -> Sequence[Tensor | None]:
-    """Write out each step, with the inputs projected all at once."""
-    if mode != _LSTM_MODE or given["batch_sizes"]:
-        raise Decline("it is not an LSTM over sequences of one length")
-    if not is_static(x.shape[0]) or x.shape[0] > _MAX_STEPS:
-        raise Decline(f"only a fixed length of up to {_MAX_STEPS} steps is written out")
-    bias = widened(given["weight2"]) + widened(given["weight3"]) if has_biases else None
-    projected, recurrence = F.linear(widened(x), widened(given["weight0"]), bias).unbind(), widened(given["weight1"])
-    hidden, cell = (widened(state).flatten(0, -2) for state in (hx_, cx_))
-    outputs = []
-    for gates in reversed(projected) if reverse else projected:
-        hidden, cell, _ = _step(gates + F.linear(hidden, recurrence), cell)
-        outputs.append(hidden)
-    output = torch.stack(outputs[::-1] if reverse else outputs).to(x.dtype)
-    # The last output is the kernel's workspace. If a backward reads it, the cure is declined.
-    return output, hidden.reshape(hx_.shape).to(hx_.dtype), cell.reshape(cx_.shape).to(cx_.dtype), None
-
-
-@RECURRENT.cure_for(aten._thnn_fused_lstm_cell.default)
-def lstm_cell(
-    input_gates: Tensor, hidden_gates: Tensor, cx: Tensor, input_bias: Tensor | None, hidden_bias: Tensor | None
-) -> Sequence[Tensor]:
-    """Write out the gates."""
-    terms = [widened(term) for term in (hidden_gates, input_bias, hidden_bias) if term is not None]
-    hidden, cell, opened = _step(sum(terms, widened(input_gates)), widened(cx))
-    return [output.to(cx.dtype) for output in (hidden, cell, torch.cat(opened, -1))]
-
-
-@RECURRENT.cure_for(aten._thnn_fused_lstm_cell_backward_impl.default, name="lstm_cell")
-def lstm_cell_backward(
-    grad_hy: Tensor | None, grad_cy: Tensor | None, cx: Tensor, cy: Tensor, workspace: Tensor, has_bias: bool
-) -> Sequence[Tensor | None]:
-    """Write out the gates."""
-    admit, forget, candidate, emit = widened(workspace).chunk(4, -1)
-    squashed = widened(cy).tanh()
-    grad_hidden, grad_cell = (torch.zeros_like(squashed) if g is None else widened(g) for g in (grad_hy, grad_cy))
-    grad_cell = grad_cell + aten.tanh_backward(grad_hidden * emit, squashed)
-    gates = [
-        aten.sigmoid_backward(grad_cell * candidate, admit),
-        aten.sigmoid_backward(grad_cell * widened(cx), forget),
-        aten.tanh_backward(grad_cell * admit, candidate),
-        aten.sigmoid_backward(grad_hidden * squashed, emit),
-    ]
-    grad_gates = torch.cat(gates, -1)
-    grad_bias = grad_gates.sum(0).to(cx.dtype) if has_bias else None
-    return grad_gates.to(cx.dtype), (grad_cell * forget).to(cx.dtype), grad_bias
+@while_tracing(TRACED_GRU, aten.gru.input)
+def gru_in_float32(x: Tensor, hx: Tensor, params: Sequence[Tensor], **settings: Any) -> tuple[Tensor, ...]:
+    """Trace it in float32, or as PyTorch writes it out where torch_npu has only the older kernel."""
+    if not hasattr(torch.ops.npu, "_gru_npu"):
+        return tuple(torch._decomp.decompositions.gru_impl(x, hx, params, **settings))
+    if x.dtype != torch.bfloat16 and all(each.dtype == x.dtype for each in (hx, *params)):
+        raise Decline("it takes the newer kernel")
+    return tuple(y.to(x.dtype) for y in aten.gru.input(x.float(), hx.float(), [p.float() for p in params], **settings))

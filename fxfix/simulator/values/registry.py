@@ -73,6 +73,7 @@ def values_for(op: Any, family: str | None = None) -> Values | None:
     return _with_signature(getattr(op, "default", op), name)
 
 
+@functools.cache
 def _name(op: Any) -> str:
     name = str(op).removeprefix("torch.ops.").removesuffix(".default")
     return name if "::" in name else name.replace(".", "::", 1)
@@ -119,5 +120,5 @@ def require(condition: object, setting: str) -> None:
 def _advice(name: str, setting: str) -> str:
     return (
         f"The simulator cannot compute {name} with {setting}, though a chip may. To give it values, call"
-        f" fxfix.simulator.values.register({name!r}, function) with a function of CPU tensors."
+        f" fxfix.simulate(...).add_values(torch.ops.{name.replace('::', '.')}, function), for CPU tensors."
     )

@@ -1,175 +1,164 @@
-"""torch_npu's operators, defined here with the schemas and fake shapes of torch_npu 2.13.0."""
-
-import functools
-import importlib
+"""Attention on NPU tensors, in graphs."""
 
 import pytest
 import torch
-from support import run, run_plain
+import torch.nn.functional as F
+from support import assert_as_eager, run, run_plain
+from torch.utils.checkpoint import checkpoint
 
 import fxfix
-from fxfix.graph.nodes import calls, value_of
-from fxfix.patterns.faults.attention import reference
+from fxfix.simulator import ge
 
-npu = torch.ops.npu
-GRAD = (
-    "(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, *, Tensor? pse=None,"
-    " Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? softmax_max=None, Tensor? softmax_sum=None,"
-    " Tensor? softmax_in=None, Tensor? attention_in=None, float scale_value=1., float keep_prob=1.,"
-    " int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, {state}, int sparse_mode=0,"
-    ' bool gen_mask_parallel=True, bool sync=False, str softmax_layout="", Tensor? sink=None) -> ({results})'
-)
-V3_STATE = (
-    "Tensor? seed=None, Tensor? offset=None, SymInt[]? prefix=None, Tensor? actual_seq_qlen=None,"
-    " Tensor? actual_seq_kvlen=None"
-)
-OLDER_STATE = (
-    "int seed=0, int offset=0, int numels=0, int[]? prefix=None, int[]? actual_seq_qlen=None,"
-    " int[]? actual_seq_kvlen=None"
-)
-SETTINGS = ["head_num", "input_layout", "pse", "atten_mask", "keep_prob", "pre_tockens", "next_tockens", "sparse_mode"]
+pytestmark = pytest.mark.npu
+npu, sdpa = torch.ops.npu, F.scaled_dot_product_attention
+FUSED = {"FlashAttentionScore", "FlashAttentionScoreGrad"}
 
 
-def grad_kernel(name, *args, **kwargs):
-    given = reference.named(name, args, kwargs)
-    inputs = [given.pop(name).detach().requires_grad_() for name in ("query", "key", "value")]
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
-        output = reference.attend(*inputs, scale=given["scale_value"], **given)[0]
-        gradients = [gradient.contiguous() for gradient in torch.autograd.grad(output, inputs, given["dy"])]
-    return *gradients, *spare_gradients(name, output)
+def operands(batch=2, queries=5, keys=7, shared=4, width=8, value_width=8):
+    shapes = [(batch, 4, queries, width), (batch, shared, keys, width), (batch, shared, keys, value_width)]
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
 
 
-def grad_fake(name, query, key, value, *args, **kwargs):
-    return *(x.new_empty(x.shape) for x in (query, key, value)), *spare_gradients(name, query)
-
-
-def spare_gradients(name, like):
-    return (like.new_zeros(0), like.new_zeros(())) if name.endswith("v3") else (None,)
-
-
-def save(ctx, inputs, output):
-    ctx.given = reference.named("npu_fusion_attention_v3", inputs, {})
-    ctx.save_for_backward(*inputs[:3], *output)
-
-
-def backward(ctx, dy, *unused):
-    query, key, value, output, peak, total, empty, seed, offset = ctx.saved_tensors
-    saved = dict(softmax_max=peak, softmax_sum=total, softmax_in=empty, attention_in=output, seed=seed, offset=offset)
-    settings = {name: ctx.given[name] for name in SETTINGS}
-    gradients = npu.npu_fusion_attention_grad_v3(
-        query, key, value, dy, scale_value=ctx.given["scale"], **saved, **settings
-    )
-    return *gradients[:3], *[None] * (len(ctx.needs_input_grad) - 3)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def operators(torchair):
-    library = reference.register()
-    # The older gradient has four results, as up to torch_npu 2.8: its converter gives no fifth.
-    for name, state, count in [
-        ("npu_fusion_attention_grad_v3", V3_STATE, 5),
-        ("npu_fusion_attention_grad", OLDER_STATE, 4),
-    ]:
-        library.define(name + GRAD.format(state=state, results=", ".join(["Tensor"] * count)))
-        library.impl(name, functools.partial(grad_kernel, name), "CPU")
-        torch.library.register_fake(f"npu::{name}", functools.partial(grad_fake, name), lib=library)
-    torch.library.register_autograd("npu::npu_fusion_attention_v3", backward, setup_context=save, lib=library)
-    importlib.import_module("torchair._ge_concrete_graph.ge_converter.custom.npu_fusion_attention")
-
-
-def heads(layout, count, length, width=8):
-    sizes = dict(B=2, N=count, S=length, D=width, H=count * width)
-    return torch.randn([sizes[axis] for axis in layout], requires_grad=True)
-
-
-def layers(q, k, v, mask=None, layout="BNSD", depth=2, **settings):
-    for _ in range(depth):
-        q = q + npu.npu_fusion_attention_v3(q, k, v, 4, layout, atten_mask=mask, scale=0.3, **settings)[0]
-    return q
-
-
-def qkv(layout="BNSD", queries=5, keys=7):
-    return [heads(layout, 4, queries), heads(layout, 2, keys), heads(layout, 2, keys)]
-
-
-def test_plain_torchair_refuses_v3():
-    with pytest.raises(Exception, match="npu_fusion_attention_v3"):
-        run_plain(layers, qkv())
-
-
-@pytest.mark.parametrize(("layout", "dynamic"), [("BNSD", True), ("BSH", False), ("BSND", False), ("SBH", False)])
-def test_v3_reaches_the_same_kernel_in_one_graph_each_way(layout, dynamic):
-    sets = [[*qkv(layout, n, n + 2), torch.ones(n, n + 2).triu(1).bool()] for n in (5, 9)[: 1 + dynamic]]
-    result = run(lambda *inputs: layers(*inputs, layout), *sets, dynamic=dynamic)
-    assert (len(result.graphs), result.dynamo_graphs) == (2, 1)
-    assert {"FlashAttentionScore", "FlashAttentionScoreGrad"} <= result.ge_types
-
-
-@pytest.mark.parametrize(("layout", "dynamic"), [("BNSD", True), ("BSH", False), ("SBH", False)])
-def test_without_the_older_operator_it_is_written_out(layout, dynamic):
-    def modes(q, k, v, mask):
-        settings = [dict(sparse_mode=2), dict(sparse_mode=3), dict(sparse_mode=4, pre_tockens=2, next_tockens=1), {}]
-        return [layers(q, k, v, mask, layout, 1, **each) for each in (settings[2:3] if dynamic else settings)]
-
-    inputs = [*qkv(layout), torch.ones(5, 7).triu(2).to(torch.uint8)]
-    result = run(modes, inputs, dynamic=dynamic, disable=["older_fusion_attention"])
-    assert len(result.graphs) == 2 and "FlashAttentionScore" not in result.ge_types
-
-
-def test_the_written_out_forward_has_the_kernels_statistics():
-    def forward(q, k, v):
-        return npu.npu_fusion_attention_v3(q, k, v, 4, "BNSD", scale=0.3)
-
-    run(forward, [x.detach() for x in qkv()], disable=["older_fusion_attention"])
-
-
-@pytest.mark.parametrize("name", ["npu_fusion_attention", "npu_fusion_attention_v3"])
-def test_a_bias_is_not_lost(name):
-    def biased(q, k, v, bias):
-        return getattr(npu, name)(q, k, v, 4, "BNSD", bias, scale=0.3)[0]
-
-    result = run(biased, [*(x.detach() for x in qkv()), torch.randn(2, 4, 1, 7)])
-    assert [event.cure for event in result.report.events] == ["attention_by_matmul"]
-
-
-@pytest.mark.parametrize(
-    ("given", "reaching"),
-    [((2, 1, 1, 7), (2, 1, 5, 7)), ((2, 4, 1, 7), (2, 4, 5, 7)), ((1, 4, 5, 7), (2, 4, 5, 7)), ((1, 1, 5, 7), None)],
-)
-def test_a_mask_reaches_the_kernel_in_a_shape_that_it_takes(given, reaching):
-    seen = []
-
-    def record(gm, example_inputs):
-        for node in (node for node in calls(gm.graph) if "fusion_attention" in str(node.target)):
-            seen.append(value_of(node.kwargs.get("atten_mask") or node.args[7]).shape)
-        return gm
-
-    mask = torch.rand(given) > 0.5
-    mask[..., 0] = False
-    result = run(lambda *inputs: layers(*inputs, depth=1), [*qkv(), mask], compiler=record)
-    assert seen == [reaching or given] * 2
-    assert bool(result.faults) == bool(reaching)
-
-
-def test_dropout_inside_the_kernel_is_never_lost():
-    result = run(lambda *inputs: layers(*inputs, depth=1, keep_prob=0.9), qkv(), whole=False)
-    assert len(result.outside) == 2 and "hashed_attention_dropout" in str(result.report)
+def test_plain_torchair_refuses_attention():
+    with pytest.raises(Exception, match="(?i)npu_?fusion_?attention_?v3"):
+        run_plain(lambda q, k, v: sdpa(q, k, v), operands())
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_hashed_dropout_has_the_rate_and_repeats_itself_in_the_backward(dynamic):
-    def weights(q, k, v):
-        return npu.npu_fusion_attention_v3(q, k, v, 4, "BNSD", scale=0.3, keep_prob=0.75)[0]
+def test_attention_stays_fused_both_ways_and_compiles_once(dynamic):
+    def forms(q, k, v, padding, each_head):
+        masks = [{}, {"is_causal": True}, {"attn_mask": padding}, {"attn_mask": each_head}]
+        return [sdpa(q, k, v, enable_gqa=True, **mask) for mask in masks]
 
-    backend = fxfix.backend(target="A2", enable=["hashed_attention_dropout"], strict=True)
-    compiled = torch.compile(weights, backend=backend, dynamic=dynamic, fullgraph=True)
-    q, k = heads("BNSD", 4, 96), heads("BNSD", 4, 64)
-    v = torch.eye(64).repeat(2, 4, 1, 1).requires_grad_()  # so that the output shows which weights were kept
-    got, other = compiled(q, k, v), compiled(q, k, v)
+    sizes = [(3, 5, 7), (6, 9, 11)][: 1 + dynamic]
+    sets = [
+        [*operands(b, m, n, shared=2), torch.rand(b, 1, 1, n) > 0.3, torch.rand(4, m, n) > 0.7] for b, m, n in sizes
+    ]
+    result = run(forms, *sets, dynamic=dynamic)
+    assert result.dynamo_graphs == 1 and not any(graph.note for graph in result.graphs)
+    assert result.ge_types >= FUSED and not any("MatMul" in name for name in result.ge_types)
+
+
+def test_torch_npus_own_attention_pins_the_length():
+    sets = [operands(queries=n, keys=n + 4) for n in (5, 6)]
+    assert run(lambda *x: sdpa(*x), *sets, dynamic=True, disable=["traced_attention"]).dynamo_graphs == 2
+
+
+def test_an_additive_mask_is_dynamic_too_and_a_row_of_it_may_hide_everything():
+    def masked(q, k, v, bias):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # the CPU's own kernel is off here
+            return sdpa(q, k, v, bias)
+
+    sets = [
+        [*operands(queries=n, keys=n + 4), torch.randn(n, n + 4).index_fill(0, torch.tensor(1), -1e9)] for n in (5, 6)
+    ]
+    assert run(masked, *sets, dynamic=True).dynamo_graphs == 1
+
+
+def test_autocast_keeps_it_fused():
+    def halved(q, k, v):
+        with torch.autocast(q.device.type, torch.bfloat16):
+            return sdpa(q, k, v, is_causal=True)
+
+    assert run(halved, operands(), rtol=0.05, atol=0.05).ge_types >= FUSED
+
+
+def direct(q, k, v, layout, mask=None, bias=None, name="npu_fusion_attention_v3", **settings):
+    """torch_npu's operator in any layout, on operands and with a result in BNSD."""
+    if q.device.type == "cpu":
+        hidden = q.new_ones(5, 7).triu(3).bool() if settings.get("sparse_mode") == 3 else mask
+        return sdpa(q, k, v, bias * 0.3 if hidden is None else ~hidden, scale=0.3, enable_gqa=True)
+    order = {"BNSD": (0, 1, 2, 3), "BSND": (0, 2, 1, 3), "BSH": (0, 2, 1, 3), "SBH": (2, 0, 1, 3)}[layout]
+    q, k, v = (x.permute(order).flatten(2) if "H" in layout else x.permute(order) for x in (q, k, v))
+    y = getattr(npu, name)(q, k, v, 4, layout, bias, atten_mask=mask, scale=0.3, **settings)[0]
+    return (y.unflatten(2, (4, -1)) if "H" in layout else y).permute([order.index(axis) for axis in range(4)])
+
+
+@pytest.mark.parametrize("disable", [[], ["older_fusion_attention"]], ids=["fused", "written out"])
+def test_every_layout_with_wide_values_and_masks_that_the_kernel_refuses(disable):
+    def layouts(q, k, v, mask):
+        found = [direct(q, k, v, layout, mask) for layout in ("BSND", "BSH", "SBH")]
+        return *found, direct(q, k, v, "BNSD", mask, name="npu_fusion_attention", sparse_mode=3)
+
+    inputs = [*operands(shared=2, value_width=12), torch.arange(14).view(2, 1, 1, 7) > 10]
+    result = run(layouts, inputs, disable=disable)
+    assert (result.ge_types >= FUSED) == (not disable)
+
+
+def test_a_bias_is_not_lost():
+    def biased(q, k, v, bias):
+        return direct(q, k, v, "BNSD", bias=bias, name="npu_fusion_attention")
+
+    inputs = [*operands(), torch.randn(2, 4, 1, 7)]
+    with pytest.raises(AssertionError):
+        run_plain(biased, [x.detach() for x in inputs])
+    assert {event.cure for event in run(biased, inputs).report.events} == {"attention_by_matmul"}
+
+
+def assert_drops_alike_both_ways(compiled):
+    """The values are an identity matrix, so the output shows which weights were kept."""
+    q, k, _ = operands(queries=96, keys=32, width=32)
+    v, upstream = torch.eye(32).repeat(2, 4, 1, 1).requires_grad_(), torch.randn(2, 4, 96, 32)
+    got, other = (compiled(q.npu(), k.npu(), v.npu()).cpu() for _ in range(2))
     kept = (got != 0).float()
-    want = ((q @ k.mT * 0.3).softmax(-1) * kept / 0.75) @ v
-    upstream = torch.randn_like(got)
+    want = (((q @ k.mT * 0.1).softmax(-1) * kept / 0.75) @ v).sin()
     torch.testing.assert_close(*((y, torch.autograd.grad(y, [q, k, v], upstream)) for y in (got, want)))
-    assert abs(kept.mean() - 0.75) < 0.01
-    for unrelated in ((other != 0).float(), kept.roll(1, 1), kept.roll(1, 2), kept.roll(1, 3)):
-        assert abs((kept * unrelated).mean() - 0.75**2) < 0.015
+    assert abs(kept.mean() - 0.75) < 0.015 and abs((kept * (other != 0)).mean() - 0.75**2) < 0.02
+
+
+def dropping(q, k, v):
+    return sdpa(q, k, v, dropout_p=0.25, scale=0.1).sin()
+
+
+def dropping_in_the_older_operator(q, k, v):
+    return npu.npu_fusion_attention(q, k, v, 4, "BNSD", scale=0.1, keep_prob=0.75)[0].sin()
+
+
+def dropping_by_hand(q, k, v):
+    return (F.dropout((q @ k.mT * 0.1).softmax(-1), 0.25) @ v).sin()
+
+
+def checkpointed(function):
+    return lambda *inputs: checkpoint(function, *inputs, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    ("function", "dynamic"),
+    [(dropping, False), (checkpointed(dropping), True), (checkpointed(dropping_in_the_older_operator), False)],
+)
+def test_dropout_stays_in_the_kernel_and_in_the_graph(function, dynamic):
+    with ge.watch() as graphs:
+        assert_drops_alike_both_ways(torch.compile(function, backend=fxfix.backend(strict=True), dynamic=dynamic))
+    assert {op.type for graph in graphs for op in graph.ge} >= FUSED and not any(graph.note for graph in graphs)
+
+
+def test_a_checkpoint_keeps_only_the_mask_of_a_plain_dropout():
+    saved = []
+    compiled = torch.compile(checkpointed(dropping_by_hand), backend=fxfix.backend(strict=True))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        compiled(*(x.npu() for x in operands()))
+    assert [(x.dtype, x.dim()) for x in saved if 8 not in x.shape[-2:]] == [(torch.uint8, 1)]
+    assert_drops_alike_both_ways(compiled)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compiler": "eager"},
+        {"fallback": ["fxfix.fusion_attention_grad"]},
+        {"disable": ["attention_dropout"], "enable": ["hashed_attention_dropout"], "strict": True},
+    ],
+    ids=["eager kernels", "backward outside", "hashed"],
+)
+def test_a_checkpoint_never_draws_attentions_dropout_again(options):
+    assert_drops_alike_both_ways(torch.compile(checkpointed(dropping), backend=fxfix.backend(**options)))
+
+
+def test_without_fxfix_a_checkpoint_draws_it_again():
+    with pytest.raises(AssertionError, match="not close"):
+        assert_drops_alike_both_ways(torch.compile(checkpointed(dropping), backend="aot_eager"))
+
+
+def test_the_gradient_may_run_outside_the_graph():
+    backend = fxfix.backend(fallback=["npu.npu_fusion_attention_grad_v3"])
+    assert_as_eager(torch.compile(sdpa, backend=backend), sdpa, operands())

@@ -1,7 +1,11 @@
+"""The attention kernels of the CPU and of other devices, which NPU tensors never trace to."""
+
+import functools
+
 import pytest
+import support
 import torch
 import torch.nn.functional as F
-from support import run, run_plain
 from torch import nn
 
 import fxfix
@@ -9,6 +13,7 @@ from fxfix.graph.nodes import calls, tensors_in, value_of
 from fxfix.numerics.evaluation import evaluate
 
 aten = torch.ops.aten
+run, run_plain = (functools.partial(each, device="cpu") for each in (support.run, support.run_plain))
 attend = F.scaled_dot_product_attention
 both_ways = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 
@@ -35,7 +40,16 @@ def test_every_kind_of_mask_trains_in_one_graph_each_way(dynamic):
 
     result = run(kinds, *[inputs(5, 7, 4), inputs(9, 6, 8)][: 1 + dynamic], dynamic=dynamic)
     assert (len(result.graphs), result.dynamo_graphs) == (2, 1)
-    assert "cpu_attention" in result.faults
+    assert "attention_by_matmul" in {event.cure for event in result.report.events}
+
+
+def test_a_row_that_a_finite_mask_hides_has_the_kernels_gradient():
+    run(
+        attend,
+        [*leaves(*[(1, 2, 5, 4)] * 3), torch.zeros(5, 5).index_fill(0, torch.tensor(1), -1e9)],
+        rtol=1e-4,
+        atol=1e-4,
+    )
 
 
 @pytest.mark.parametrize("training", [False, True])

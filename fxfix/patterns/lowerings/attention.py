@@ -7,38 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfix.patterns.algorithms.scores import Attention
-from fxfix.patterns.fault import GE, Call, Decline, Example, Fault, ReadInSource, Scope, Trigger
-from fxfix.patterns.lowerings import unconverted
+from fxfix.patterns.fault import Call, Decline
+from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, is_static, pad_axis
-
-CPU_ATTENTION = Fault(
-    "cpu_attention",
-    trigger=Trigger.REFUSAL,
-    reason="on the CPU attention traces to an operator that torchair does not convert; NPU tensors never produce it",
-    applies=Scope(routes={GE}),
-    evidence=ReadInSource("op-plugin, op_plugin/ops/opapi/ScaledDotProductAttentionKernelNpuOpApi.cpp"),
-    examples=[
-        Example(
-            lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
-            lambda: [torch.randn(2, 3, 5, 4, requires_grad=True)],
-        )
-    ],
-)
-
-
-def _fast_path(x: Tensor, weight: Tensor) -> Any:
-    bias = weight.sum(1)
-    return aten._native_multi_head_attention(x, x, x, 4, 2, weight, bias, weight[:4], bias[:4])
-
-
-ATTENTION = unconverted(
-    "attention",
-    "the attention kernels of other devices, or the fast paths of nn.MultiheadAttention and nn.TransformerEncoderLayer",
-    Example(
-        lambda x: _fast_path(x.view(2, 5, 4), torch.arange(48.0, device=x.device).sin().view(12, 4) / 2),
-        lambda: [torch.randn(40)],
-    ),
-)
 
 _KERNELS = [
     f"aten._scaled_dot_product_{name}"
@@ -57,8 +28,8 @@ def _attention(
     return Attention(query, key, value, rest["scale"], bias, latest=0 if is_causal else None)
 
 
-@CPU_ATTENTION.cure_for(aten._scaled_dot_product_flash_attention_for_cpu.default)
-@ATTENTION.cure_for(*(f"{kernel}.default" for kernel in _KERNELS))
+@lowering(aten._scaled_dot_product_flash_attention_for_cpu.default)
+@lowering(*(f"{kernel}.default" for kernel in _KERNELS))
 def attention_by_matmul(call: Call, **arguments: Any) -> list[Any]:
     """Write it out as two matrix products and a softmax."""
     output, peak, total = _attention(call, **arguments).forward()
@@ -80,15 +51,18 @@ def _blank(like: Tensor | None, beside: Tensor) -> Tensor | None:
     return beside.new_zeros(like.shape, dtype=like.dtype) if like is not None and is_static(like) else None
 
 
-@CPU_ATTENTION.cure_for(aten._scaled_dot_product_flash_attention_for_cpu_backward.default, name="attention_by_matmul")
-@ATTENTION.cure_for(*(f"{kernel}_backward.default" for kernel in _KERNELS), name="attention_by_matmul")
+@lowering(aten._scaled_dot_product_flash_attention_for_cpu_backward.default, name="attention_by_matmul")
+@lowering(*(f"{kernel}_backward.default" for kernel in _KERNELS), name="attention_by_matmul")
 def attention_backward_by_matmul(grad: Tensor, call: Call, **arguments: Any) -> list[Tensor | None]:
     """Write it out as two matrix products and a softmax."""
-    gradients = _attention(call, **arguments).backward(grad)
+    # The CPU's kernel rebuilds the weights from the rounded logarithm of their sum. Where a mask adds -1e9 to a whole
+    # row, that logarithm is lost, and the weights no longer sum to one. Its gradient is the one to match.
+    saved = (arguments["out"], arguments["logsumexp"][..., None]) if "cpu" in call.op.name() else None
+    gradients = _attention(call, **arguments).backward(grad, saved)
     return [None if like is None else gradient for gradient, like in zip(gradients, call.result, strict=False)]
 
 
-@ATTENTION.cure_for(aten._native_multi_head_attention.default)
+@lowering(aten._native_multi_head_attention.default)
 def multi_head_attention(
     query: Tensor,
     key: Tensor,
@@ -116,7 +90,7 @@ def multi_head_attention(
     return output, (weights.mean(1) if average_attn_weights else weights) if need_weights else None
 
 
-@ATTENTION.cure_for(aten._transformer_encoder_layer_fwd.default)
+@lowering(aten._transformer_encoder_layer_fwd.default)
 def encoder_layer(src: Tensor, num_heads: int, use_gelu: bool, norm_first: bool, eps: float, **given: Any) -> Tensor:
     """Write it out as the slow path does."""
 

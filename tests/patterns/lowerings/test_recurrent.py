@@ -16,22 +16,22 @@ def traced_rnns():
 
 @torch.no_grad()
 def test_plain_torchair_refuses_an_lstm():
-    with pytest.raises(Exception, match="mkldnn_rnn_layer"):
+    with pytest.raises(Exception, match="(?i)mkldnn_rnn_layer|lstm_?npu"):
         run_plain(nn.LSTM(4, 5), [torch.randn(3, 2, 4)])
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("bias", [True, False])
-def test_an_lstm_is_one_graph(bias):
+@pytest.mark.parametrize(("bias", "device"), [(True, "cpu"), (False, "cpu"), (False, None)])
+def test_an_lstm_is_one_graph(bias, device):
     lstm = nn.LSTM(4, 5, num_layers=2, bias=bias, bidirectional=True, batch_first=True)
-    result = run(lstm, [torch.randn(2, 3, 4), (torch.randn(4, 2, 5), torch.randn(4, 2, 5))])
+    result = run(lstm, [torch.randn(2, 3, 4), (torch.randn(4, 2, 5), torch.randn(4, 2, 5))], device=device)
     assert len(result.graphs) == 1
 
 
 @torch.no_grad()
 def test_a_long_sequence_is_not_unrolled():
     result = run(nn.LSTM(4, 5), [torch.randn(129, 2, 4)], whole=False)
-    assert result.outside == ["aten.mkldnn_rnn_layer.default"] and "up to 128 steps" in str(result.report)
+    assert len(result.outside) == 1 and "up to 128 steps" in str(result.report)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,32 @@ def test_a_training_step_stays_in_the_graph(layer, shape):
     if layer is nn.LSTM and torch.__version__ < (2, 7):
         pytest.skip("this torch's own trace gives the final states an axis too many")
     assert len(run(layer(4, 5), [torch.randn(shape, requires_grad=True)]).graphs) == 2
+
+
+@pytest.mark.npu
+@pytest.mark.parametrize(
+    ("layer", "settings", "dtype"),
+    [
+        (nn.LSTM, {"batch_first": True}, torch.float32),
+        (nn.LSTM, {"num_layers": 2, "bidirectional": True}, torch.float32),
+        (nn.LSTM, {"proj_size": 3}, torch.float32),
+        (nn.GRU, {"num_layers": 2, "bidirectional": True, "bias": False, "batch_first": True}, torch.float32),
+        (nn.GRU, {}, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_each_of_torch_npus_forms_trains(layer, settings, dtype):
+    module, tolerance = layer(4, 5, **settings).to(dtype), 0.05 if dtype == torch.bfloat16 else None
+    run(module, [torch.randn(2, 2, 4).to(dtype).requires_grad_()], rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.npu
+@torch.no_grad()
+def test_the_dropout_between_layers_is_not_skipped():
+    lstm, x = nn.LSTM(4, 5, num_layers=2, dropout=0.5).npu(), torch.randn(2, 8, 4).npu()
+    compiled = torch.compile(lstm, backend=fxfix.backend(strict=True), fullgraph=True)
+    assert torch.equal(lstm(x)[0], lstm(x)[0])
+    assert not torch.equal(compiled(x)[0], compiled(x)[0])
 
 
 def test_the_fused_cell_of_accelerators():

@@ -1,0 +1,181 @@
+"""What the kernels behind torch_npu's fused attentions and its quantised and grouped matmuls refuse.
+
+The rules are stated for the operators, as op-plugin's manuals state them (`docs/zh/custom_APIs/torch_npu`). Those
+manuals do not cover the A5's matmuls, so there anything goes.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from fxfix.limits.refusals import INVALID_PARAMETER, Refusal
+
+_TILING_FAILED = 561103
+_TRIANGLE = (2048, 2048)
+_MAX_INNER_AXIS = 65535
+_INT8, _INT32, _FLOAT16, _BFLOAT16 = 1, 3, 5, 15  # PyTorch's numbers for dtypes, as the operators take them
+
+# A rule is given the operator's arguments as attributes, and the chip's family. It yields what is wrong.
+Rule = Callable[[Any, str | None], Iterator[str | Refusal]]
+_rules: dict[str, Rule] = {}
+
+
+def concerns(operator: str) -> bool:
+    """`operator` is a schema's name, such as "npu::npu_quant_matmul"."""
+    return operator in _rules
+
+
+def refusal(operator: str, arguments: Mapping[str, Any], family: str | None) -> Refusal | None:
+    """`arguments` has all of the schema's, by name. Of a tensor, only `shape`, `dtype` and `stride()` are read."""
+    found = next(_rules[operator](SimpleNamespace(**arguments), family), None) if concerns(operator) else None
+    return Refusal(INVALID_PARAMETER, f"EZ1001: {found}") if isinstance(found, str) else found
+
+
+def _rule(*names: str) -> Callable[[Rule], Rule]:
+    def add(rule: Rule) -> Rule:
+        _rules.update({f"npu::{name}": rule for name in names})
+        return rule
+
+    return add
+
+
+def _dtype(tensor: Any) -> str | None:
+    return None if tensor is None or 0 in tensor.shape else str(tensor.dtype).removeprefix("torch.")
+
+
+def _inner_axis(matrix: Any) -> int:
+    is_transposed = len(matrix.shape) > 1 and matrix.stride()[-2] == 1 and matrix.stride()[-1] != 1
+    return int(matrix.shape[-2 if is_transposed else -1])
+
+
+def _wrong_dtype(name: str, tensor: Any, *taken: str | None) -> Iterator[str]:
+    if _dtype(tensor) not in (None, *taken):
+        yield f"{name} dtype should be {' or '.join(map(str, taken)).upper()}, actual dtype is {_dtype(tensor)}."
+
+
+def _sizes(tensor: Any, layout: str, heads: int) -> dict[str, int]:
+    sizes = dict(zip(layout, tensor.shape, strict=False))
+    return {"N": heads, "D": sizes.get("H", 0) // max(heads, 1), "B": 1, "S": sizes.get("T", 0)} | sizes
+
+
+@_rule(*(f"npu_fusion_attention{form}{version}" for form in ("", "_grad") for version in ("", "_v3")))
+def _fusion_attention(call: Any, family: str | None) -> Iterator[str | Refusal]:
+    layout, mask = call.input_layout.upper(), call.atten_mask
+    if family in ("910", "310P", "310B"):
+        yield f"FlashAttentionScore has no kernel for a {family}."
+    if not all(map(_dtype, (call.query, call.key, call.value))):
+        return
+    query = _sizes(call.query, layout, call.head_num)
+    shared = call.key.shape[-1] // max(query["D"], 1)
+    key, value = _sizes(call.key, layout, shared), _sizes(call.value, layout, shared)
+    yield from _wrong_dtype("query", call.query, "float16", "bfloat16", "float32")
+    if len({_dtype(call.query), _dtype(call.key), _dtype(call.value)}) > 1:
+        yield "The data types of query, key and value are not equal."
+    if _dtype(call.pse) not in (None, _dtype(call.query)):
+        yield f"The data type {_dtype(call.pse)} of pse is not equal to the data type of query, key and value."
+    if query["B"] != key["B"] or any(key[axis] != value[axis] for axis in "BNS"):
+        yield "query and key must have the same batch size, and key and value the same shape."
+    if key["D"] < value["D"]:
+        yield f"only support kD >= vD, but got kD={key['D']} vD={value['D']}"
+    if query["D"] > 768:
+        yield f"Head dim must <= 768, but got {query['D']}"
+    if call.head_num > 256:
+        yield f"head_num must be at most 256, but got {call.head_num}"
+    yield from _wrong_dtype("atten_mask", mask, "bool", "uint8")
+    if _dtype(mask) and call.sparse_mode in (2, 3, 4) and tuple(mask.shape) != _TRIANGLE:
+        yield Refusal(_TILING_FAILED, "In this sparse mode, set the atten_mask_shape to [2048,2048].")
+    if _dtype(mask) and call.sparse_mode in (0, 1) and layout != "TND":
+        batches = [(), (1, 1), (query["B"], 1), (query["B"], query["N"])]
+        taken = [[*batch, query["S"], key["S"]] for batch in batches]
+        if list(mask.shape) not in taken:
+            yield Refusal(_TILING_FAILED, f"unsupported atten_mask shape {list(mask.shape)}; it takes {taken}.")
+
+
+@_rule(
+    "npu_fused_infer_attention_score",
+    "npu_fused_infer_attention_score_v2",
+    "npu_prompt_flash_attention",
+    "npu_incre_flash_attention",
+)
+def _inference_attention(call: Any, family: str | None) -> Iterator[str | Refusal]:
+    heads = getattr(call, "num_heads", None) or call.num_query_heads
+    layout, shared = call.input_layout.upper().partition("_")[0], call.num_key_value_heads or heads
+    query, mask = _sizes(call.query, layout, heads), call.atten_mask
+    if _dtype(call.query) in ("float32", "float64"):
+        yield f"Inference attention takes float16 and bfloat16, but the query is {_dtype(call.query)}."
+    if query["D"] > 512 or heads > 256 or heads > 64 * shared and query["D"] != 512:
+        yield "Inference attention takes up to 256 heads of width up to 512, with up to 64 for each key head."
+    if "T" in layout or getattr(call, "block_table", None) is not None or _dtype(call.key) == "int32":
+        return
+    key, value = _sizes(call.key, layout, shared), _sizes(call.value, layout, shared)
+    if key["D"] < value["D"]:
+        yield f"Inference attention takes keys and values of one shape, but their widths are {key['D']}, {value['D']}."
+    if _dtype(mask) and query["S"] > 1 and getattr(call, "sparse_mode", 0) in (0, 1):
+        has_heads = len(mask.shape) == 4 and mask.shape[1] != 1
+        if has_heads or len(mask.shape) < 2 or mask.shape[-2] < query["S"] or mask.shape[-1] < key["S"]:
+            yield Refusal(_TILING_FAILED, f"Inference attention does not take a mask of shape {list(mask.shape)}.")
+
+
+@_rule("npu_quant_matmul")
+def _quant_matmul(call: Any, family: str | None) -> Iterator[str | Refusal]:
+    if family == "A5" or getattr(call, "group_sizes", None) or _dtype(call.x1) != _dtype(call.x2):
+        return
+    per_token, result = call.pertoken_scale, call.output_dtype or _INT8
+    if max(_inner_axis(call.x1), _inner_axis(call.x2)) > _MAX_INNER_AXIS:
+        yield f"x1 last dim or x2 last dim is larger than {_MAX_INNER_AXIS}."
+    if max(len(call.x1.shape), len(call.x2.shape)) > 6:
+        yield "The dims of x1 and x2 should be in the range 2 to 6."
+    yield from _wrong_dtype("Scale", call.scale, "float32", "int64", *["bfloat16"] * (result in (_BFLOAT16, _INT32)))
+    yield from _wrong_dtype("PertokenScale", per_token, "float32")
+    if _dtype(per_token) and family == "310P":
+        yield "PertokenScaleOptional should be null"
+    if _dtype(per_token) and len(per_token.shape) != 1:
+        yield f"The dim of pertoken_scale should be 1, but is {len(per_token.shape)}."
+    if result not in (_INT8, _INT32, _FLOAT16, _BFLOAT16):
+        yield "The quantised matmul's out dtype should be INT8, INT32, FLOAT16 or BFLOAT16."
+    if not _dtype(per_token) and result != _BFLOAT16:
+        yield from _wrong_dtype("Bias", call.bias, "int32")
+
+
+@_rule("npu_weight_quant_batchmatmul")
+def _weight_quant_matmul(call: Any, family: str | None) -> Iterator[str | Refusal]:
+    if family == "A5":
+        return
+    if len(call.x.shape) != 2:
+        yield f"The dim of x of a weight-quantised matmul should be 2, but is {len(call.x.shape)}."
+    if max(call.weight.shape) > _MAX_INNER_AXIS:
+        yield f"K and N of a weight-quantised matmul should be at most {_MAX_INNER_AXIS}."
+    yield from _wrong_dtype("x", call.x, "float16", "bfloat16")
+    yield from _wrong_dtype("antiquantScale", call.antiquant_scale, _dtype(call.x), "int64")
+    yield from _wrong_dtype("antiquantOffset", call.antiquant_offset, _dtype(call.x), "int32")
+    yield from _wrong_dtype("Bias", call.bias, "float32" if _dtype(call.x) == "bfloat16" else "float16")
+    if call.antiquant_group_size % 32 or call.antiquant_group_size >= call.x.shape[-1]:
+        yield f"antiquantGroupSize should be a multiple of 32 below K, but is {call.antiquant_group_size}."
+
+
+@_rule("npu_grouped_matmul")
+def _grouped_matmul(call: Any, family: str | None) -> Iterator[str | Refusal]:
+    if family in ("910", "310B"):
+        yield f"GroupedMatmul has no kernel for a {family}."
+    if family == "A5" or not call.x or not call.weight:
+        return
+    x, weight, groups = call.x[0], call.weight[0], call.group_list
+    if max(len(call.x), len(call.weight)) > 128:
+        yield "GroupedMatmul takes lists of at most 128 tensors."
+    if groups is not None and len(groups) > 1024:
+        yield f"GroupedMatmul takes at most 1024 groups, but got {len(groups)}."
+    if max(map(_inner_axis, (*call.x, *call.weight))) > _MAX_INNER_AXIS:
+        yield f"GroupedMatmul takes an inner axis of at most {_MAX_INNER_AXIS}."
+    if family == "310P" and (_dtype(x) != "float16" or weight.shape[-1] % 16 or call.group_type == 2):
+        yield "GroupedMatmul takes, on a 310P, groups of float16 rows, and a multiple of 16 columns."
+    if call.group_type == 2 and min(x.shape) > 1 and x.stride()[-2] != 1:
+        yield "With groupType 2, the tensor in x should be transposed."
+    if hasattr(groups, "shape"):
+        yield from _wrong_dtype("groupList", groups, "int64")
+    biases = {"float16": "float16", "bfloat16": "float32", "float32": "float32"}
+    for bias in (call.bias or ()) if _dtype(x) in biases else ():
+        yield from _wrong_dtype("Bias", bias, biases[str(_dtype(x))])
+    for scale in call.scale or ():
+        yield from _wrong_dtype("Scale", scale, "float32", "bfloat16", "int64", "uint64")
+    for scale in call.per_token_scale or ():
+        yield from _wrong_dtype("PertokenScale", scale, "float32")

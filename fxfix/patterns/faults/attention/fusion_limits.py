@@ -1,0 +1,166 @@
+"""What the kernel behind `npu_fusion_attention` refuses, on every route."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfix.patterns.algorithms import fusion_attention as fusion
+from fxfix.patterns.calls import call_with
+from fxfix.patterns.fault import Call, Decline, Documented, Fault, Reported
+from fxfix.patterns.faults.attention import examples
+from fxfix.patterns.faults.attention.fusion import EVERY_FORM, attention_by_matmul
+from fxfix.patterns.toolkit import pad_axis
+
+_MANUAL = Documented("op-plugin, docs/zh/custom_APIs/torch_npu/torch_npu-npu_fusion_attention_v3.md")
+_MAX_HEADS, _MAX_WIDTH = 256, 768
+_WITHOUT_THE_KERNEL = ("910", "310P", "310B")
+_PATTERNS = (fusion.CAUSAL_FROM_START, fusion.CAUSAL_FROM_END, fusion.BAND_FROM_END)
+
+
+def _mask_shape(query: Tensor, key: Tensor, head_num: int, layout: str, mask: Tensor, sparse_mode: int) -> list[int]:
+    """The smallest shape that the kernel takes and the mask broadcasts to."""
+    if sparse_mode in _PATTERNS:
+        return [fusion.TRIANGLE_SIDE] * 2
+    if layout == "TND" or sparse_mode not in (fusion.BANDED_MASK, fusion.WHOLE_MASK):
+        return list(mask.shape)
+    scores = fusion.scores_shape(query, key, head_num, layout)
+    if mask.dim() <= 2:
+        return scores[2:]
+    return scores if mask.shape[-3] != 1 else [mask.shape[0] if mask.dim() == 4 else 1, 1, *scores[2:]]
+
+
+def _mask_is_refused(
+    query: Tensor, key: Tensor, head_num: int, input_layout: str, atten_mask: Tensor | None, sparse_mode: int
+) -> bool:
+    if atten_mask is None or atten_mask.numel() == 0:
+        return False
+    taken = _mask_shape(query, key, head_num, input_layout.upper(), atten_mask, sparse_mode)
+    return atten_mask.dtype in (torch.int8, torch.int32, torch.int64) or list(atten_mask.shape) != taken
+
+
+ATTENTION_MASK = Fault(
+    "attention_mask_broadcast",
+    op=EVERY_FORM,
+    when=_mask_is_refused,
+    reason="the fused attention kernel takes a boolean mask in four shapes, and does not broadcast it over queries",
+    evidence=[
+        Reported("https://github.com/vllm-project/vllm-ascend/issues/6573"),
+        Reported("https://github.com/huggingface/diffusers/pull/13490"),
+        _MANUAL,
+    ],
+    symptoms=[
+        r"aclnnFlashAttentionScore.*561103",
+        r"unsupported atten_mask shape",
+        r"set the atten_mask_shape to \[2048, ?2048\]",
+    ],
+    examples=[examples.fused(atten_mask=lambda: torch.arange(10).view(2, 1, 1, 5) > 7)],
+)
+
+
+@ATTENTION_MASK.cure
+def expand_mask(atten_mask: Tensor, call: Call, **given: Any) -> Any:
+    """Give the mask a shape and a dtype that the kernel takes."""
+    if given["sparse_mode"] in _PATTERNS:
+        return call_with(call.op, atten_mask=fusion.triangle(atten_mask.device), **given)
+    sizes = given["query"], given["key"], given["head_num"], given["input_layout"].upper()
+    shape = _mask_shape(*sizes, atten_mask, given["sparse_mode"])
+    return call_with(call.op, atten_mask=atten_mask.bool().expand(shape), **given)
+
+
+def _values_are_wider(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    return bool(value.shape[-1] > key.shape[-1] > 0)  # in every layout, since the two have equally many heads
+
+
+WIDE_VALUES = Fault(
+    "attention_value_width",
+    op=EVERY_FORM,
+    when=_values_are_wider,
+    reason="the fused attention kernel takes no values that are wider than the keys",
+    evidence=[Reported("https://github.com/opendatalab/MinerU/issues/2791"), _MANUAL],
+    symptoms=[r"only support kD >= vD"],
+    examples=[examples.fused(query=(2, 3, 5, 24), value=(2, 3, 5, 48))],
+)
+
+
+@WIDE_VALUES.cure
+def pad_query_and_key(query: Tensor, key: Tensor, call: Call, **given: Any) -> list[Any]:
+    """Pad each head of the query and the key with zeros, which add nothing to a score."""
+    layout, heads = given["input_layout"].upper(), given["head_num"]
+    shared = fusion.key_heads(query, key, heads, layout)
+    narrow, wide = fusion.width(key, shared, layout), fusion.width(given["value"], shared, layout)
+
+    def resized(x: Tensor, heads: int, pads: bool) -> Tensor:
+        x = x.unflatten(-1, (heads, -1)) if "H" in layout else x
+        x = pad_axis(x, -1, 0, wide - narrow) if pads else x[..., :narrow].contiguous()
+        return x.flatten(-2) if "H" in layout else x
+
+    results = list(call_with(call.op, query=resized(query, heads, True), key=resized(key, shared, True), **given))
+    if "dy" in given:
+        results[:2] = resized(results[0], heads, False), resized(results[1], shared, False)
+    return results
+
+
+def _bias_is_refused(query: Tensor, key: Tensor, head_num: int, layout: str, pse: Tensor | None) -> bool:
+    if pse is None or pse.numel() == 0 or layout == "TND":
+        return False
+    batch, _, queries, keys = fusion.scores_shape(query, key, head_num, layout)
+    if pse.dtype != query.dtype or pse.dim() != 4 or pse.shape[1] != head_num or pse.shape[3] != keys:
+        return True
+    return bool(pse.shape[0] != batch and pse.shape[2] == 1 and queries != 1)
+
+
+def _is_beyond_the_kernel(
+    call: Call, query: Tensor, key: Tensor, head_num: int, input_layout: str, **rest: Any
+) -> bool:
+    layout = input_layout.upper()
+    if call.target.family in _WITHOUT_THE_KERNEL or head_num > _MAX_HEADS:
+        return True
+    is_too_wide = head_num > 0 and fusion.width(query, head_num, layout) > _MAX_WIDTH
+    return is_too_wide or _bias_is_refused(query, key, head_num, layout, rest.get("pse"))
+
+
+ATTENTION_SIZE = Fault(
+    "attention_size",
+    op=EVERY_FORM,
+    when=_is_beyond_the_kernel,
+    reason=(
+        f"the fused attention kernel takes up to {_MAX_HEADS} heads of width up to {_MAX_WIDTH}, and a bias for each"
+        " head in the query's dtype; chips before the A2 lack it"
+    ),
+    evidence=_MANUAL,
+    symptoms=[r"Head dim must <= 768", r"head_num must be at most 256", r"of pse is not equal to the data type"],
+    examples=[examples.fused(query=(1, 257, 2, 8)), examples.fused(query=(1, 2, 3, 776), value=(1, 2, 3, 8))],
+)
+ATTENTION_SIZE.cure(attention_by_matmul)
+
+
+GROUPED_QUERIES = Fault(
+    "attention_grouped_queries",
+    op=EVERY_FORM,
+    when=lambda query, key, head_num, input_layout: (
+        fusion.key_heads(query, key, head_num, input_layout.upper()) != head_num
+    ),
+    opt_in=True,  # the manual allows it, and the report does not say on which release it failed
+    reason="one user's chip refused attention with fewer heads for the keys than for the queries",
+    evidence=Reported("https://github.com/sgl-project/sglang-omni/pull/2004"),
+    examples=[examples.fused(query=(1, 4, 5, 16), key=(1, 2, 5, 16))],
+)
+
+
+@GROUPED_QUERIES.cure
+def repeat_key_heads(key: Tensor, value: Tensor, call: Call, **given: Any) -> list[Any]:
+    """Repeat each head of the key and the value for the queries that share it."""
+    layout, heads = given["input_layout"].upper(), given["head_num"]
+    if layout == "TND":
+        raise Decline("it has packed sequences")
+    shared = fusion.key_heads(given["query"], key, heads, layout)
+    key, value = (
+        fusion.in_layout(fusion.by_head(x, layout, shared).repeat_interleave(heads // shared, 1), layout)
+        for x in (key, value)
+    )
+    results = list(call_with(call.op, key=key, value=value, **given))
+    for index in (1, 2) if "dy" in given else ():
+        groups = fusion.by_head(results[index], layout, heads).unflatten(1, (shared, -1))
+        results[index] = fusion.in_layout(groups.sum(2), layout)
+    return results

@@ -1,0 +1,198 @@
+"""torch_npu's own `scaled_dot_product_attention`, the C++ that chooses between the fused kernel and plain operators."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxfix.patterns.algorithms import fusion_attention as fusion
+from fxfix.patterns.calls import call_with
+from fxfix.patterns.fault import ACLNN, Call, Decline, Example, Fault, ReadInSource, Reported, Scope, Trigger
+from fxfix.patterns.faults.attention import operators
+from fxfix.patterns.faults.attention.fusion import FORWARD, FORWARD_V3, in_converted_layout
+from fxfix.patterns.toolkit import aten, is_static
+from fxfix.patterns.traced import while_tracing
+from fxfix.target import Target
+
+_SOURCE = ReadInSource("op-plugin, op_plugin/ops/opapi/ScaledDotProductAttentionKernelNpuOpApi.cpp")
+_MAX_HEADS, _MAX_WIDTH = 2048, 512  # beyond these, torch_npu does not choose the kernel
+_MENDS_HIDDEN_ROWS = 2  # the `inner_precise` under which a query that sees no key gives zeros
+
+
+def _broadcasts(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if not query.dim() == key.dim() == value.dim() == 4:
+        return False
+    return bool(query.shape[0] != key.shape[0] or key.shape[:2] != value.shape[:2])
+
+
+def _expanded(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    (batch,) = torch.broadcast_shapes(*(x.shape[:1] for x in (query, key, value)))
+    if key.shape[1] != value.shape[1]:
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    return [x if x.shape[0] == batch else x.expand(batch, -1, -1, -1) for x in (query, key, value)]
+
+
+ATTENTION_BROADCAST = Fault(
+    "attention_broadcast",
+    op=aten.scaled_dot_product_attention.default,
+    when=_broadcasts,
+    reason="torch_npu hands the fused kernel operands that broadcast over the batch, which it does not do",
+    applies=Scope(routes={ACLNN}, families=("A2", "A3", "A5")),
+    evidence=_SOURCE,
+    symptoms=[r"query and key must have the same batch size"],
+    examples=[
+        Example(
+            lambda q, k: F.scaled_dot_product_attention(q, k, k),
+            lambda: [torch.randn(2, 3, 5, 8), torch.randn(1, 3, 6, 8)],
+        )
+    ],
+)
+
+
+@ATTENTION_BROADCAST.cure
+def expand_operands(query: Tensor, key: Tensor, value: Tensor, call: Call, **given: Any) -> Any:
+    """Expand the operands first."""
+    query, key, value = _expanded(query, key, value)
+    return call_with(call.op, query=query, key=key, value=value, **given)
+
+
+def _loses_its_layout(query: Tensor, call: Call) -> bool:
+    if query.dim() != 4 or query.is_contiguous() or "attention_strides" in call.made_by:
+        return False
+    return query.transpose(1, 2).is_contiguous()
+
+
+ATTENTION_STRIDES = Fault(
+    "attention_strides",
+    op=aten.scaled_dot_product_attention.default,
+    when=_loses_its_layout,
+    reason="on other devices the result is laid out as the query is, and code that takes a `view` of it relies on that",
+    applies=Scope(routes={ACLNN}),
+    evidence=Reported("https://github.com/sgl-project/sglang-omni/pull/1725"),
+    examples=[
+        Example(
+            lambda x: F.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3).transpose(1, 2).view(1, 10, 64),
+            lambda: [torch.randn(1, 10, 4, 16)],
+        )
+    ],
+)
+
+
+@ATTENTION_STRIDES.cure
+def lay_out_as_the_query(call: Call, **given: Any) -> Any:
+    """Make at once the copy that joining the heads would make next."""
+    return call_with(call.op, **given).transpose(1, 2).contiguous().transpose(1, 2)
+
+
+TRACED_ATTENTION = Fault(
+    "traced_attention",
+    trigger=Trigger.TRACING,
+    reason="torch_npu's attention pins every dynamic size, so each new length compiles again; nor does it broadcast",
+    evidence=_SOURCE,
+    examples=[
+        Example(
+            lambda q, k: F.scaled_dot_product_attention(q, k, k),
+            lambda: [torch.randn(2, 3, 5, 8), torch.randn(1, 3, 6, 8)],
+        )
+    ],
+)
+
+
+@functools.cache
+def _kernel() -> Any:
+    """The operator that torch_npu chooses on this machine, if any."""
+    family = Target.detect().family
+    if family not in ("A2", "A3", "A5"):
+        return None
+    has_v3 = family != "A5" and hasattr(torch.ops.npu, "npu_fusion_attention_v3")
+    return torch.ops.npu.npu_fusion_attention_v3 if has_v3 else torch.ops.npu.npu_fusion_attention
+
+
+def _is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    if _kernel() is None or not query.dim() == key.dim() == value.dim() == 4:
+        return False
+    if query.dtype == torch.float32 and any(x.shape[3] % 4 != 0 for x in (query, value)):
+        return False
+    if (
+        query.dtype not in (torch.float16, torch.bfloat16, torch.float32)
+        or mask is not None
+        and mask.dtype != torch.bool
+    ):
+        return False
+    heads, shared = query.shape[1], key.shape[1]
+    return bool(0 < shared <= heads <= _MAX_HEADS and heads % shared == 0 and 0 < query.shape[3] <= _MAX_WIDTH)
+
+
+@TRACED_ATTENTION.cure_for(aten.scaled_dot_product_attention.default)
+def attention_with_symbolic_sizes(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Make torch_npu's choice in Python, where only the number of heads and their width need be known."""
+    operands = [x for x in (query, key, value, attn_mask) if x is not None]
+    is_invalid = not query.dtype == key.dtype == value.dtype or is_causal and attn_mask is not None
+    if is_invalid or is_static(*operands) and not _broadcasts(query, key, value):
+        return NotImplemented
+    if _broadcasts(query, key, value):
+        query, key, value = _expanded(query, key, value)
+    if not _is_fused(query, key, value, attn_mask) or dropout_p >= 1:
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -math.inf)
+        # Without a number here, the scale would be a symbolic float, for which torchair has few converters.
+        settings = {"scale": scale if scale is not None else max(int(query.shape[-1]), 1) ** -0.5}
+        return aten._scaled_dot_product_attention_math(
+            query, key, value, attn_mask, dropout_p, is_causal, **settings, enable_gqa=enable_gqa
+        )[0]
+    masking: dict[str, Any] = {}
+    if is_causal:
+        masking = {"atten_mask": fusion.triangle(query.device), "next_tockens": 0}
+        masking["sparse_mode"] = fusion.CAUSAL_FROM_START
+    elif attn_mask is not None:
+        mask, (batch, heads, queries, _) = attn_mask[(None,) * (4 - attn_mask.dim())], query.shape
+        shape = [batch, heads] if mask.shape[1] != 1 else [-1, 1]
+        masking = {"atten_mask": (~mask).expand(*shape, queries, key.shape[2]), "inner_precise": _MENDS_HIDDEN_ROWS}
+    scale = scale if scale is not None else int(query.shape[3]) ** -0.5
+    return _kernel()(query, key, value, int(query.shape[1]), "BNSD", scale=scale, keep_prob=1 - dropout_p, **masking)[0]
+
+
+ATTENTION_DROPOUT = Fault(
+    "attention_dropout",
+    trigger=Trigger.TRACING,
+    reason="the fused attention draws its dropout from a seed that a graph cannot carry to the backward pass",
+    evidence=ReadInSource("torchair, ge_converter/custom/npu_fusion_attention.py"),
+    symptoms=[r"is not implemented when input_layout != BSH & BNSD or keep_prob != 1\.0"],
+    examples=[
+        Example(  # the weights of each query sum to one, up to what is dropped
+            lambda x: F.scaled_dot_product_attention(x, x, torch.ones_like(x), dropout_p=1e-9),
+            lambda: [torch.randn(2, 3, 5, 8)],
+        )
+    ],
+)
+
+
+@while_tracing(ATTENTION_DROPOUT, FORWARD, FORWARD_V3)
+def draw_the_mask_first(**given: Any) -> tuple[Any, ...]:
+    """Draw the mask as an operator of its own, a bit for each score, and hand it to the kernel both ways."""
+    if not 0 < given["keep_prob"] < 1 or given.get("dropout_mask") is not None:
+        raise Decline("it draws nothing")
+    is_older = "seed" in given  # its seed is a plain number, which every compiler takes for the constant 0
+    if not is_older and not operators.is_for_ge.get():
+        raise Decline("its seed is a tensor, which the eager kernels read")
+    arguments, restored = in_converted_layout(given, "query", "key", "value")
+    query, key = arguments["query"], arguments["key"]
+    shape = fusion.scores_shape(query, key, given["head_num"], arguments["input_layout"])
+    arguments["dropout_mask"] = operators.DROPOUT_MASK(query.detach(), shape, 1 - given["keep_prob"])
+    names = ["query", "key", "value", "scale", *operators.SETTINGS]
+    output, peak, total = operators.FORWARD(*(arguments[name] for name in names))
+    state = (0, 0, 0) if is_older else (query.new_zeros(1, dtype=torch.int64) for _ in range(2))
+    return restored(output, given["query"]), peak, total, query.new_zeros(0), *state

@@ -1,0 +1,102 @@
+"""Fake kernels for torch_npu's recurrent layers, and for the derivatives that it leaves without one.
+
+Without them dynamo breaks the graph at the layer, and at any operator that is differentiated with one of these.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfix.patterns.arguments import by_name
+from fxfix.patterns.faults.tracing import MISSING_FAKE_KERNEL
+
+# For each derivative in op-plugin's derivatives.yaml, the arguments whose gradients it gives.
+_GRADIENTS = {
+    "kl_div_target_backward": "target",
+    "matmul_double_backward": "grad_out x other",
+    "npu_binary_cross_entropy_with_logits_backward": "x",
+    "npu_renorm_backward": "x",
+    "repeat_interleave_backward_tensor": "x",
+    "_lstm_npu_backward": "x hx params",
+    "_gru_npu_backward": "x hx params",
+    "npu_lstm_backward": "x weight bias hx cx",
+    "npu_gru_backward": "weight_input weight_hidden x bias_input bias_hidden hx",
+    "_dropout_with_byte_mask_backward": "grad_output",
+    "npu_mish_backward": "x",
+}
+
+
+def _like(value: Any) -> Any:
+    return value.new_empty(value.shape) if isinstance(value, Tensor) else [_like(each) for each in value]
+
+
+def _add_gradient(name: str, operands: Sequence[str]) -> None:
+    @MISSING_FAKE_KERNEL.cure_for(f"npu.{name}.default", name=f"shape_of_{name.lstrip('_')}")
+    def shapes(*args: Any, **kwargs: Any) -> Any:
+        """Each gradient is shaped as its operand is."""
+        given = by_name(getattr(torch.ops.npu, name).default, args, kwargs)
+        wanted = given["mask"] if isinstance(given.get("mask"), list) else [True] * len(operands)
+        results = [_like(given[operand]) if flag else None for operand, flag in zip(operands, wanted, strict=True)]
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+for _name, _operands in _GRADIENTS.items():
+    _add_gradient(_name, _operands.split())
+
+
+@MISSING_FAKE_KERNEL.cure_for("npu.npu_mish.default")
+def shape_of_mish(x: Tensor) -> Any:
+    """The input's shape."""
+    return _like(x)
+
+
+@MISSING_FAKE_KERNEL.cure_for("npu.npu_add_layer_norm_backward.default")
+def shape_of_add_layer_norm_backward(
+    dy: Any, x1: Tensor, x2: Tensor, rstd: Any, mean: Any, gamma: Tensor, dsum: Any
+) -> Any:
+    """The weights' gradients are float32."""
+    return _like(x1), _like(x2), *(gamma.new_empty(gamma.shape, dtype=torch.float32) for _ in range(2))
+
+
+@MISSING_FAKE_KERNEL.cure_for("npu.npu_moe_gating_top_k_backward.default")
+def shape_of_gating_backward(x_norm: Tensor, grad_y: Tensor, experts: Tensor, **settings: Any) -> Tensor:
+    """The scores' shape, in the gradient's dtype."""
+    return grad_y.new_empty(x_norm.shape)
+
+
+@MISSING_FAKE_KERNEL.cure_for("npu.npu_lstm.default")
+def shape_of_lstm_layer(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """Each result has every step's state."""
+    return tuple(x.new_empty(*x.shape[:2], bias.shape[0] // 4) for _ in range(8))
+
+
+@MISSING_FAKE_KERNEL.cure_for("npu.npu_gru.default")
+def shape_of_gru_layer(x: Tensor, hx: Tensor, w_input: Tensor, w_hidden: Tensor, bias: Tensor, *rest: Any) -> Any:
+    """Each result has every step's state."""
+    return tuple(bias.new_empty(*x.shape[:2], bias.shape[0] // 3) for _ in range(6))
+
+
+def _stack(x: Tensor, state: Tensor, bidirectional: bool, batch_first: bool | None = False, **rest: Any) -> list[Any]:
+    """The shapes of the output, and of what is saved for each layer and direction."""
+    tokens = x.shape[:-1]
+    saved = [state.shape[0], *(tokens[::-1] if batch_first else tokens), state.shape[-1]]
+    return [[*tokens, state.shape[-1] * (1 + bidirectional)], saved]
+
+
+@MISSING_FAKE_KERNEL.cure_for("npu._lstm_npu.default")
+def shape_of_lstm(x: Tensor, hx: list[Tensor], *settings: Any, **layout: Any) -> tuple[Tensor | None, ...]:
+    """The gates are saved only in training."""
+    *_, train, bidirectional = settings
+    output, saved = _stack(x, hx[0], bidirectional, **layout)
+    kept = (x.new_empty(saved) if is_kept else None for is_kept in [*[train] * 4, True, True, train])
+    return x.new_empty(output), *_like(hx), *kept
+
+
+@MISSING_FAKE_KERNEL.cure_for("npu._gru_npu.default")
+def shape_of_gru(x: Tensor, hx: Tensor, *settings: Any, **layout: Any) -> tuple[Tensor | None, ...]:
+    """The gates are saved only in training."""
+    *_, train, bidirectional = settings
+    output, saved = _stack(x, hx, bidirectional, **layout)
+    return x.new_empty(output), _like(hx), *(x.new_empty(saved) if train else None for _ in range(5))

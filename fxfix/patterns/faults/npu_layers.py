@@ -1,0 +1,54 @@
+"""torch_npu's fused layers that convert, or trace, wrongly."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxfix.patterns.fault import BEFORE_A5, GE, Call, Example, Fault, ReadInSource, Scope, Trigger
+from fxfix.patterns.lowerings import npu_layers
+from fxfix.patterns.traced import while_tracing
+
+
+def _interleaved(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    if x.device.type == "npu":
+        return torch.ops.npu.npu_rotary_mul(x, cos, sin, "interleave")
+    return x * cos + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin
+
+
+ROTARY_MODE = Fault(
+    "rotary_mode",
+    op=["npu.npu_rotary_mul.default", "npu.npu_rotary_mul_backward.default"],
+    when=lambda **given: given.get("rotary_mode") == "interleave" and given.get("rotate") is None,
+    mended=lambda call: _reads_mode(call),
+    reason='the converter ignores rotary_mode="interleave", and silently rotates by halves',
+    applies=Scope(routes={GE}, families=BEFORE_A5),
+    evidence=ReadInSource("torchair, ge_converter/custom/npu_rotary_mul.py and npu_rotary_mul_backward.py"),
+    examples=[
+        Example(
+            _interleaved, lambda: [torch.randn(1, 2, 3, 64, requires_grad=True), *torch.rand(2, 1, 1, 3, 64).clone()]
+        )
+    ],
+)
+ROTARY_MODE.cure(npu_layers.rotate_pairs)
+
+
+def _reads_mode(call: Call) -> bool:
+    return any("mode" in op.attrs for op in call.lowered() or ())
+
+
+def _geglu(x: Tensor) -> Any:
+    if x.device.type == "npu":
+        return torch.ops.npu.npu_geglu(x)[0]
+    return x[:, :4] * F.gelu(x[:, 4:], approximate="tanh")
+
+
+TRACED_GEGLU = Fault(
+    "traced_geglu_gradient",
+    trigger=Trigger.TRACING,
+    reason="the fake kernel of npu_geglu_grad returns two tensors where its schema has one",
+    evidence=ReadInSource("op-plugin, op_plugin/python/meta/_meta_registrations.py"),
+    examples=[Example(_geglu, lambda: [torch.randn(3, 8, requires_grad=True)])],
+)
+while_tracing(TRACED_GEGLU, "npu.npu_geglu_grad.default")(npu_layers.geglu_slope)

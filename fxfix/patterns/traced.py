@@ -1,0 +1,29 @@
+"""Use an ordinary cure, which takes its arguments by name and may decline, for a fault that strikes in tracing."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxfix.patterns.arguments import by_name
+from fxfix.patterns.fault import Decline, Fault, Function, Operator, operator_names
+
+
+def while_tracing(fault: Fault, *ops: Operator) -> Callable[[Function], Function]:
+    """Each operator gets a kernel of its own, named after the function and the operator."""
+
+    def kernel(function: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(**by_name(operator.attrgetter(name)(torch.ops), args, kwargs))
+        except Decline:
+            return NotImplemented
+
+    def register(function: Function) -> Function:
+        for name in operator_names(ops):
+            own = functools.update_wrapper(functools.partial(kernel, function, name), function)
+            fault.cure_for(name, name=f"{function.__name__}_for_{name.split('.')[1]}")(own)
+        return function
+
+    return register
