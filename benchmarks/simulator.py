@@ -12,6 +12,7 @@ import copy
 import statistics
 import sys
 import time
+from functools import partial
 
 import torch
 
@@ -80,12 +81,14 @@ def measure(loading):
     x = torch.ones(4, device="npu")
     print(f"One small operator: {min(seconds(lambda: [x + x for _ in range(1000)]) for _ in range(5)) * 1e3:.0f} us")
     model, moved, _ = pretrained()
-    for length in (1, 32, 128):
+    model.config.use_cache = moved.config.use_cache = False
+    compiled = torch.compile(moved, backend=fxfix.backend("torchair"), dynamic=False, fullgraph=True)
+    for length in (8, 128):
         tokens = torch.randint(50_000, (1, length))
-        runs = [lambda t=tokens: model(t), lambda t=tokens.to("npu"): moved(t)]  # noqa: B008
-        rounds = [[seconds(run) for run in runs] for _ in range(8)][1:]
-        cpu, npu = (statistics.median(times) for times in zip(*rounds, strict=True))
-        print(f"{PRETRAINED}, {length:3} tokens: CPU {cpu:.3f} s, simulated {npu:.3f} s, {npu / cpu:.2f} times")
+        runs = [partial(model, tokens), partial(moved, tokens.to("npu")), partial(compiled, tokens.to("npu"))]
+        rounds = [[seconds(run) for run in runs] for _ in range(6)][1:]
+        cpu, eager, graph = (statistics.median(times) for times in zip(*rounds, strict=True))
+        print(f"{length} tokens: CPU {cpu:.3f} s; simulated eager {eager / cpu:.2f} times, GE graph {graph / cpu:.2f}")
 
 
 def main():

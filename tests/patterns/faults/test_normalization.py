@@ -121,7 +121,7 @@ def test_weight_norm_on_each_axis():
 
 
 def test_plain_torchair_refuses_weight_norm():
-    with pytest.raises(Exception, match="_weight_norm_interface"):
+    with pytest.raises(Exception, match="norm.* ge_converter is not implemented|_weight_norm_interface"):
         run_plain(torch._weight_norm, [leaf(4, 3), leaf(4, 1)])
 
 

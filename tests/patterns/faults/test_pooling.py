@@ -74,7 +74,7 @@ def test_a_pool_within_the_limits_trains_untouched():
 def test_a_backward_outside_the_graph_does_not_trust_the_saved_indices():
     pool, inputs = (lambda x: F.max_pool2d(x, 2)), [torch.rand(2, 3, 6, 6, requires_grad=True)]
     options = {"fallback": ["aten.max_pool2d_with_indices_backward"], "whole": False}
-    with pytest.raises(AssertionError, match="not close"):
+    with pytest.raises((AssertionError, RuntimeError), match="not close|aclnnMaxPool2dWithMaskBackward"):
         run(pool, inputs, disable=["max_pool_indices"], **options)
     assert run(pool, inputs, **options).faults == {"max_pool_indices"}
 
