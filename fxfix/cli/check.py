@@ -1,14 +1,18 @@
-"""Show what plain torchair would refuse in a model, and what fxfix does about it. No NPU is needed.
+"""Show what plain torchair would refuse or get wrong in a model, and what fxfix does about it. No NPU is needed.
 
-The model is compiled by torchair's real converters and compared with eager. On first use the torch_npu wheel that
-matches torch is downloaded, and its Python files are unpacked into the user's cache.
+The model is moved to a simulated NPU, compiled by the real torchair, and compared with eager on the CPU. On first use
+the torch_npu wheel that matches torch is downloaded, and unpacked into the user's cache.
 """
 
 import argparse
+import re
 from pathlib import Path
 
-from fxfix.errors import Error
-from fxfix.tools.check.process import Request, run_request
+from fxfix.errors import Error, OptionError
+from fxfix.tools.check.baseline import read_baseline
+from fxfix.tools.check.request import Recipe, Request, Settings, run_request
+from fxfix.tools.check.result import CheckReport
+from fxfix.tools.layout import as_json
 
 _LISTS = {
     "enable": "force on a fault or a cure",
@@ -16,32 +20,52 @@ _LISTS = {
     "fallback": "keep an operator, such as aten.sigmoid, out of the graph",
 }
 _OPTIONS = ("compiler", "target", "strict", "verify", "max_trials", "max_signatures")
+_MODELS = (
+    "FILE.py:FUNCTION, which returns (model, args[, kwargs]) or a list of them; a torch.export archive; "
+    "hf:ORG/NAME; or the folder of a transformers model"
+)
+_NEW_TOKENS = 4  # the prompt, a first step, and steps that share one dynamic graph
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="FILE.py:FUNCTION", help="it returns (model, args[, kwargs]); or give a torch.export archive")
+    add("model", metavar="MODEL", help=_MODELS)
     add("--target", help="such as A2 or A3:8.5.0 (default: this machine's, or else any)")
     add("--dynamic", action="store_true", help="compile with dynamic shapes")
     add("--backward", action="store_true", help="check the backward graph and the gradients too")
-    add("--json", action="store_true", help="print the report as JSON")
+    add("--train", action="store_true", help="check a whole step of AdamW, and compare the weights")
+    add("--generate", metavar="TOKENS", type=int, nargs="?", const=_NEW_TOKENS, help="check the model's generate()")
+    add("--rtol", type=float, help="allow this relative difference, in place of the measured rounding")
+    add("--atol", type=float, help="allow this absolute difference, in place of the measured rounding")
+    add("--strict", action="store_true", help="fail if real work stays outside the graphs, but for --fallback")
+    add("--baseline", metavar="FILE", help="fail only on findings that this earlier --json output lacks")
+    add("--json", action="store_true", help="print the report, or the error, as JSON")
     add("--html", metavar="FILE", type=Path, help="also write the report as HTML")
+    add("--cpu", action="store_true", help="keep the tensors on the CPU, which sees less")
     add("--torch-npu", metavar="PATH", help="a torch_npu wheel, or an unpacked one, in place of the download")
+
+    add = parser.add_argument_group("for a transformers model").add_argument
+    add("--shape", action="append", default=[], help="of its main input, such as 2x128; repeat it for several")
+    add("--weights", action="store_true", help="load its weights, in place of random ones")
+    add("--meta", action="store_true", help="build it with no weights: all is checked but the numbers")
+    add("--trust-remote-code", action="store_true", help="run the code that comes with it")
+
+    add = parser.add_argument_group("options of the backend").add_argument
     add("--compiler", help="torchair (the default), inductor or eager")
     for name, meaning in _LISTS.items():
         add(f"--{name}", metavar="NAME", action="append", default=[], help=f"{meaning}; repeat it, or use commas")
-    add("--strict", action="store_true", help="fail if any node leaves the graph")
     add("--verify", action="store_true", help="search for the node behind any failure or wrong number")
     add("--max-trials", metavar="N", type=int, help="how many compiles that search may use")
     add("--max-signatures", metavar="N", type=int, help="how many static compiles one inductor graph may have")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    given = vars(arguments)
-    options = {name: given[name] for name in _OPTIONS if given[name] is not None}
-    options |= {name: [item.strip() for items in given[name] for item in items.split(",")] for name in _LISTS}
-    request = Request(arguments.dynamic, arguments.backward, arguments.torch_npu, None, arguments.model, options)
-    report = run_request(request)
+    try:
+        report = _check(arguments)
+    except Error as error:
+        if arguments.json:
+            print(as_json({"ok": False, "error": str(error)}))
+        raise
     print(report.to_json() if arguments.json else report)
     if arguments.html:
         try:
@@ -49,3 +73,31 @@ def run(arguments: argparse.Namespace) -> int:
         except OSError as error:
             raise Error(f"Could not write {arguments.html}: {error.strerror}.") from error
     return 0 if report.ok else 1
+
+
+def _check(arguments: argparse.Namespace) -> CheckReport:
+    given = vars(arguments)
+    options = {name: given[name] for name in _OPTIONS if given[name] is not None}
+    options |= {name: [item.strip() for items in given[name] for item in items.split(",")] for name in _LISTS}
+    settings = Settings(arguments.dynamic, arguments.backward, arguments.rtol, arguments.atol, arguments.cpu)
+    baseline = read_baseline(arguments.baseline) if arguments.baseline is not None else None
+    report = run_request(Request(_recipe(arguments), settings, options, arguments.torch_npu))
+    return report.beside(baseline) if baseline else report
+
+
+def _recipe(given: argparse.Namespace) -> Recipe:
+    if given.generate is not None and (given.train or given.backward):
+        raise OptionError("--generate takes no gradients, so it does not go with --train or --backward.")
+    if given.generate is not None and given.generate < 1:
+        raise OptionError(f"--generate needs one token or more, not {given.generate}.")
+    if given.weights and given.meta:
+        raise OptionError("--meta builds the model with no weights, so it does not go with --weights.")
+    shapes = tuple(map(_shape, given.shape))
+    return Recipe(given.model, given.generate, given.train, shapes, given.weights, given.meta, given.trust_remote_code)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = [size.strip() for size in re.split("[xX×,]", text)]
+    if not all(size.isdecimal() and int(size) for size in sizes):
+        raise OptionError(f"--shape takes sizes above zero, as in 2x128, not {text!r}.")
+    return tuple(map(int, sizes))

@@ -25,8 +25,7 @@ class Copier:
     def data(self, tensor: Tensor) -> Tensor:
         """A copy that needs no gradient."""
         tensor, device = tensor.detach(), self._device or tensor.device
-        is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
-        if not is_plain or tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_meta:
+        if not _is_dense(tensor) or tensor.is_neg():
             return tensor.to(device, copy=True)
         if tensor.is_conj():
             return self.data(tensor.conj()).conj().detach()
@@ -61,3 +60,18 @@ class Copier:
         except (TypeError, RuntimeError, copy.Error) as error:
             report.logger.debug("An input of type %s cannot be copied, so each run shares it: %s", type(value), error)
             return value
+
+
+def is_same(value: Any, other: Any) -> bool:
+    """Are these equal numbers, or dense tensors with the same bits?"""
+    if not (isinstance(value, Tensor) and isinstance(other, Tensor)):
+        return isinstance(value, PLAIN) and isinstance(other, PLAIN) and value == other
+    if not all(map(_is_dense, (value, other))) or (value.dtype, value.shape) != (other.dtype, other.shape):
+        return False
+    flat = (tensor.detach().cpu().resolve_conj().resolve_neg().contiguous() for tensor in (value, other))
+    return torch.equal(*(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in flat))
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return is_plain and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fxfix.numerics.contents import PLAIN, leaves
-from fxfix.numerics.copies import Copier, Device
+from fxfix.numerics.copies import Copier, Device, is_same
 from fxfix.numerics.model_state import ModelState
 
 OUTPUTS, INPUTS, GRADIENTS, STATE = "outputs", "inputs", "gradients", "state"
+_AFTER = " after the call"
 
 
 class Evaluation(dict[str, list[Any]]):
@@ -22,6 +23,7 @@ class Evaluation(dict[str, list[Any]]):
         super().__init__({OUTPUTS: [], INPUTS: [], GRADIENTS: []})
         self.named: dict[str, Any] = {}  # the same, with text and the like, under names such as "output.logits"
         self.groups: dict[str, str] = {}  # the list that each name belongs to
+        self.unchanged: set[str] = set()  # the inputs and the state that the call left as they were
         self.opaque: list[str] = []  # the outputs that cannot be compared
 
     def add(self, group: str, found: Iterable[tuple[str, Any]]) -> None:
@@ -29,7 +31,7 @@ class Evaluation(dict[str, list[Any]]):
             if isinstance(value, numpy.ndarray | numpy.generic):
                 value = _from_numpy(value)
             if isinstance(value, Tensor | int | float | complex):
-                value = value.detach() if isinstance(value, Tensor) else value
+                value = value.detach() if isinstance(value, Tensor) and group != STATE else value
                 if group != INPUTS or isinstance(value, Tensor):
                     self.setdefault(group, []).append(value)
             elif not isinstance(value, (list, set, frozenset, *PLAIN)):
@@ -55,8 +57,9 @@ def evaluate(
     With a `state`, what the call does to it is a result too, and is undone. Inputs and state are moved to `device`.
     `around` is a context for the call and its backward alone.
     """
+    originals = dict(pair for key, value in _named(args, kwargs or {}).items() for pair in leaves(value, key))
     args, kwargs = Copier(device)((list(args), dict(kwargs or {})))
-    given = {f"input {key}": value for key, value in (*enumerate(args), *kwargs.items())}
+    given = _named(args, kwargs)
     sources = {name: leaf for key, value in given.items() for name, leaf in leaves(value, key)}
     sources |= state.parameters if state else {}
     sources |= {f"parameter {index}": parameter for index, parameter in enumerate(parameters)}
@@ -69,11 +72,18 @@ def evaluate(
             found = _gradients([output for _, output in outputs], sources) if gradients else []
         evaluation.add(OUTPUTS, outputs)
         evaluation.add(GRADIENTS, found)
-        for key, value in given.items():
-            evaluation.add(INPUTS, ((f"{name} after the call", leaf) for name, leaf in leaves(value, key)))
+        inputs = [pair for key, value in given.items() for pair in leaves(value, key)]
+        evaluation.add(INPUTS, ((name + _AFTER, leaf) for name, leaf in inputs))
         if state:
-            evaluation.add(STATE, ((f"{name} after the call", tensor) for name, tensor in state.now().items()))
+            held, unchanged = state.now()
+            evaluation.add(STATE, ((name + _AFTER, tensor) for name, tensor in held.items()))
+            unchanged += [name for name, leaf in inputs if is_same(leaf, originals.get(name))]
+            evaluation.unchanged = {name + _AFTER for name in unchanged}
     return evaluation
+
+
+def _named(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"input {key}": value for key, value in (*enumerate(args), *kwargs.items())}
 
 
 def _gradients(outputs: Sequence[Any], sources: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:

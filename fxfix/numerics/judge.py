@@ -10,6 +10,7 @@ from torch import Tensor
 from fxfix.errors import first_line
 from fxfix.failures import must_pass_through
 from fxfix.numerics.allowance import Allowance, Finding, Tolerance
+from fxfix.numerics.copies import is_same
 from fxfix.numerics.rounding import Rounding
 from fxfix.patterns.arguments import describe
 
@@ -83,7 +84,7 @@ class Judge:
             verdict.problems[name] = f"{name} is {got}, and in eager {want}"
         elif got is not want and _is_numeric(want):
             got, want = _dense(got), _dense(want)
-            return None if got.numel() == 0 or _has_same_bytes(got, want) else got
+            return None if got.numel() == 0 or is_same(got, want) else got
         return None
 
     def _findings(self, doubtful: Mapping[str, Tensor]) -> dict[str, Finding]:
@@ -144,8 +145,3 @@ def _dense(value: Any) -> Tensor:
     if tensor.is_quantized:
         return tensor.dequantize()
     return tensor.resolve_conj().resolve_neg() if tensor.layout is torch.strided else tensor.to_dense()
-
-
-def _has_same_bytes(got: Tensor, want: Tensor) -> bool:
-    flat = (tensor.contiguous().as_strided((tensor.numel(),), (1,)) for tensor in (got, want))
-    return torch.equal(*(tensor.view(torch.uint8) for tensor in flat))

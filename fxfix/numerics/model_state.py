@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensor
 
 from fxfix.graph.source import is_users_file
 from fxfix.numerics.contents import Parts, parts_of, reachable
-from fxfix.numerics.copies import Copier, Device
+from fxfix.numerics.copies import Copier, Device, is_same
 
 _MACHINERY = ("torch._", "torch.fx.", "torch.export", "torch.utils", "fxfix.")
 
@@ -51,16 +51,18 @@ class ModelState:
             for container, content in zip(self._containers, contents, strict=True):
                 _write(container, content)
 
-    def now(self) -> dict[str, Tensor]:
-        """Each tensor as it is, within `borrowed`. One that has not changed costs no memory."""
-        held = {}
+    def now(self) -> tuple[dict[str, Tensor], list[str]]:
+        """Each tensor as it is, within `borrowed`, and the names of the unchanged ones, which cost no memory."""
+        held, unchanged = {}, []
         for name, tensor in self._reachable():
             if isinstance(tensor, Tensor) and not torch.nn.parameter.is_lazy(tensor):
-                value, before = tensor.detach(), self._before.get(id(tensor))
-                held[name] = before if before is not None and _is_same(value, before) else value
+                held[name] = tensor.detach()
+                if is_same(held[name], self._before.get(id(tensor))):
+                    held[name] = self._before[id(tensor)]
+                    unchanged.append(name)
                 if (gradient := _gradient(tensor)) is not None:
                     held[f"{name}.grad"] = gradient.detach()
-        return held
+        return held, unchanged
 
     def _reachable(self) -> Iterator[tuple[str, Any]]:
         found = reachable([("", self._function)], _parts)
@@ -134,7 +136,3 @@ def _set(tensor: Tensor, data: Any, gradient: Tensor | None) -> None:
     tensor.data = data
     if tensor.is_leaf:
         tensor.grad = gradient
-
-
-def _is_same(value: Tensor, before: Tensor) -> bool:
-    return (value.dtype, value.shape) == (before.dtype, before.shape) and torch.equal(value.cpu(), before.cpu())

@@ -13,6 +13,8 @@ from fxfix.numerics.evaluation import STATE, Evaluation, evaluate
 from fxfix.numerics.judge import Judge, Verdict
 from fxfix.numerics.model_state import ModelState
 
+UNREPEATABLE = "which differs between two eager calls"
+
 
 class Reference:
     """Runs `function` eagerly, on `device`. No run leaves a trace in its inputs, its weights or its buffers.
@@ -57,12 +59,20 @@ class Reference:
         verdict.uncompared += [*expected.opaque, *(f"{name}, {reason}" for name, reason in skip.items())]
         return verdict
 
+    def groups_in(self, verdict: Verdict) -> set[str]:
+        """Which of the evaluation's lists had numbers compared. What the call left as it was does not count."""
+        named, groups = self.expected.named, self.expected.groups
+        numbers = [
+            name for name in verdict.compared if isinstance(named.get(name), torch.Tensor | int | float | complex)
+        ]
+        return {groups[name] for name in numbers if name not in self.expected.unchanged}
+
     def unrepeatable(self) -> dict[str, str]:
         """The results that depend on random numbers, or on state that was not found, for `judge` to skip."""
         with _drawing_from(torch.Generator().manual_seed(torch.initial_seed() ^ 1).get_state()):
             other = self._evaluate(self._function, device=self._device)
         differing = Judge(self.expected.named)(other.named).problems
-        return dict.fromkeys(differing, "which differs between two eager calls")
+        return dict.fromkeys(differing, UNREPEATABLE)
 
 
 @contextlib.contextmanager

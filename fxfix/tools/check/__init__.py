@@ -1,10 +1,11 @@
 """`fxfix.check`: what would go wrong on Ascend, and what fxfix does about it, found out on a CPU."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from fxfix.tools.check.process import Request, run_request
+from fxfix.tools.check.baseline import read_baseline
+from fxfix.tools.check.request import Request, Settings, run_request
 from fxfix.tools.check.result import CheckReport
 
 
@@ -15,20 +16,37 @@ def check(
     dynamic: bool = False,
     backward: bool = False,
     *,
+    more_inputs: Iterable[Any] = (),
+    rtol: float | None = None,
+    atol: float | None = None,
+    baseline: str | os.PathLike[str] | None = None,
+    cpu: bool = False,
     torch_npu: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> CheckReport:
-    """Compile `model` with torchair's real converters, with no NPU, and compare `model(*args, **kwargs)` with eager.
+    """Compile `model` for a simulated NPU, and compare `model(*args, **kwargs)` with eager on the CPU.
 
-    It runs in a process of its own, as torchair patches torch for good. `torch_npu` is a local wheel or an unpacked
-    folder, in place of the download on first use. `options` are those of `fxfix.backend`.
+    It runs in a process of its own, as torch_npu patches torch for good.
+
+    Args:
+        model: a module, a method such as `model.generate`, or a function such as a whole training step.
+        more_inputs: further calls, each a tuple of arguments, a dict of keyword arguments, or one tensor.
+        rtol, atol: these replace the allowance for rounding that is otherwise measured.
+        baseline: the JSON of an earlier check. Only findings that it lacks then count against `ok`.
+        cpu: keep the tensors on the CPU, which sees less.
+        torch_npu: a local wheel or an unpacked folder, in place of the download on first use.
+        options: those of `fxfix.backend`.
     """
-    from fxfix.options import Options
-    from fxfix.tools.check import (
-        pickling,
-        subject,  # these import torch, which the command has no need of
-    )
+    from fxfix.options import Options  # these import torch, which the command has no need of
+    from fxfix.tools.check import pickling
+    from fxfix.tools.check.subject import Subject
 
     Options.parse(options)
-    parcel = pickling.pack((subject.Subject.of(model, args, kwargs), options))
-    return run_request(Request(dynamic, backward, os.fspath(torch_npu) if torch_npu else None, parcel=parcel))
+    settings, known = Settings(dynamic, backward, rtol, atol, cpu), baseline and read_baseline(baseline)
+    parcel = pickling.pack((Subject.of(model, args, kwargs, more_inputs), options))
+    # The simulator must be loaded before the parcel is opened, which may hold NPU tensors.
+    first = {
+        name: str(value) for name in ("target", "compiler") if (value := options.get(name)) and not callable(value)
+    }
+    report = run_request(Request(parcel, settings, first, os.fspath(torch_npu) if torch_npu else None))
+    return report.beside(known) if known else report

@@ -1,117 +1,285 @@
-"""One check: run the model eagerly, run it through fxfix and the offline front end, and compare."""
+"""One check: run the model eagerly, run it through fxfix on the simulated NPU, and compare."""
 
-import dataclasses
+import contextlib
 import logging
-import sys
+import re
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
 
-from fxfix.backend import Backend
-from fxfix.errors import Error, ModelError, ShapeMismatch, StrictError
-from fxfix.graph import nodes
-from fxfix.graph.source import source_line
-from fxfix.numerics import Reference
+from fxfix import report, simulator
+from fxfix.errors import Error, ModelError, ShapeMismatch
+from fxfix.failures import text_of
+from fxfix.graph.nodes import tensors_in
+from fxfix.numerics import Evaluation, Reference, Verdict
+from fxfix.numerics.contents import leaves
+from fxfix.numerics.model_state import ModelState
+from fxfix.numerics.reference import UNREPEATABLE
 from fxfix.options import Options
-from fxfix.passes.ladder import Ladder
-from fxfix.passes.protocol import Compiler
-from fxfix.patterns.fault import operator_name
-from fxfix.report import Event
-from fxfix.simulator import ge
-from fxfix.tools.check.result import CheckReport, Outcome, Refusal
-from fxfix.tools.check.subject import Subject, explained
+from fxfix.simulator import ge, values
+from fxfix.tools.check import hollow, plain
+from fxfix.tools.check.attempt import Attempt, eager_cures
+from fxfix.tools.check.baseline import left_the_graph
+from fxfix.tools.check.request import Settings
+from fxfix.tools.check.result import CheckReport, Outcome, Refusal, percent
+from fxfix.tools.check.subject import Call, Subject, explained, setting
+from fxfix.tools.check.watching import say
 
-# Operators that only a trace on the CPU produces. The model is not to blame for them.
-_CPU_ONLY = ("aten._scaled_dot_product_flash_attention_for_cpu", "aten.mkldnn_")
-_CPU_ONLY_NOTE = (
-    "Traced on a CPU, {} appears where an NPU would have its own operator. It was rewritten for this check."
+_log = logging.getLogger("fxfix")
+_UNSEEN_ON_THE_CPU = (
+    "The tensors stayed on the CPU, because {}. That leaves unseen how torch_npu traces the model, as with fused "
+    "attention and the gradient of matmul, and the limits of the eager kernels."
 )
-
-
-def say(message: str) -> None:
-    print(f"fxfix: {message}", file=sys.stderr, flush=True)
+_NEEDS_GRADIENTS = re.compile(r"does not require grad|requires?[_ ]grad")
 
 
 class Comparison:
-    def __init__(self, subject: Subject, options: Options, dynamic: bool, backward: bool) -> None:
-        assert options.target
-        self._subject = _differentiable(subject) if backward else subject
-        self._options, self._target, self._dynamic, self._backward = options, options.target, dynamic, backward
-        self._buffers = [buffer.clone() for buffer in subject.buffers]
-        self._has_limits = options.target.family != "A5"  # those that the stand-in knows are the older chips'
-        self._outcome = Outcome(refused=[] if options.compiler == "torchair" else None)
-        self._noted: list[Event] = []
+    """`why_cpu` says why there is no simulated NPU, if there is none."""
+
+    def __init__(self, subject: Subject, options: Options, settings: Settings, why_cpu: str | None = None) -> None:
+        self._subject, self._options, self._settings = subject, options, settings
+        self._why_cpu = why_cpu or (None if simulator.is_active() else "this process has no simulated NPU")
+        self._outcome, self._notes = Outcome(), list(subject.notes)
+        self._eager_device = "cpu"
+
+    @property
+    def _device(self) -> str:
+        return "cpu" if self._why_cpu else "npu"
 
     def run(self) -> CheckReport:
-        with torch.set_grad_enabled(self._backward):
-            return self._run()
+        self._wake_lazy_modules()
+        state = ModelState(self._subject.model)
+        # A training step takes its own gradients, and its result is the weights.
+        self._takes_gradients = self._settings.backward and not state.optimizers
+        if self._takes_gradients and not state.parameters:
+            self._subject = _with_gradients(self._subject)
+        with torch.set_grad_enabled(self._settings.backward or bool(state.optimizers)):
+            attempt = self._convert_only(state) if hollow.is_meta(self._subject, state) else self._compare(state)
+        events = attempt.events()
+        if self._options.strict and not self._outcome.failure:
+            self._outcome.failure = _not_strict(events, self._outcome)
+            self._outcome.only_strict = bool(self._outcome.failure)
+        return CheckReport(events, self._all_notes(attempt), str(self._options.target), self._outcome)
 
-    def _run(self) -> CheckReport:
-        say("running the model eagerly")
-        try:
-            subject = self._subject
-            reference = Reference(subject.model, subject.args, subject.kwargs, gradients=self._backward)
-        except (Exception, SystemExit) as error:
-            raise ModelError(f"The model fails in eager, before any compiler sees it: {explained(error)}") from error
-        if self._backward and not reference.expected["gradients"]:
-            raise ModelError("There is no backward to check: no output depends on anything that needs a gradient.")
+    def _all_notes(self, attempt: Attempt) -> list[str]:
+        notes = [*self._notes, *attempt.notes()]
+        if self._why_cpu:
+            notes.append(_UNSEEN_ON_THE_CPU.format(self._why_cpu.rstrip(".")))
+        if not any(note.startswith("Nothing ran on an NPU") for note in notes):
+            notes.append("Nothing ran on an NPU." if self._why_cpu else simulator.NOTE)
+        return list(dict.fromkeys(notes))
+
+    def _wake_lazy_modules(self) -> None:
+        if any(map(torch.nn.parameter.is_lazy, ModelState(self._subject.model).tensors.values())):
+            call = self._subject.calls[0]
+            with _blaming_the_model():
+                self._subject.model(*call.args, **call.kwargs)
+
+    def _convert_only(self, state: ModelState) -> Attempt:
+        subject = hollow.hollowed(self._subject, state, self._device)
+        attempt = Attempt(subject, self._options, self._settings.dynamic, self._device)
+        self._notes.append(hollow.NOTE)
         say("tracing the model")
-        backend = Backend(self._options, self._survey)
-        notes = self._compare(backend, reference)
-        events = [event for event in (*backend.report.events, *self._noted) if not event.operator.startswith(_CPU_ONLY)]
-        cpu_only = sorted({event.operator for event in backend.report.events if event.operator.startswith(_CPU_ONLY)})
-        notes += [_CPU_ONLY_NOTE.format(name) for name in cpu_only]
-        notes += backend.report.notes or ["Nothing ran on an NPU."]
-        return CheckReport(events, notes, str(self._target), self._outcome)
+        with self._noting_failure(), attempt.watched(values=False), attempt.counting:
+            for call in subject.calls:
+                results = [leaf for _, leaf in leaves(attempt.compiled(*call.args, **call.kwargs), "output")]
+                if outputs := [t for t in results if isinstance(t, Tensor) and t.requires_grad]:
+                    sources = [t for t in tensors_in([call, state.parameters]) if t.requires_grad]
+                    torch.autograd.grad(outputs, sources, [t.detach() for t in outputs], allow_unused=True)
+        attempt.describe(self._outcome, ran=not self._outcome.failure)
+        return attempt
 
-    def _compare(self, backend: Backend, reference: Reference) -> list[str]:
-        outcome = self._outcome
+    def _compare(self, state: ModelState) -> Attempt:
+        say("running the model eagerly")
+        references = self._references()
+        if self._takes_gradients and not references[0].expected["gradients"]:
+            raise ModelError("There is no backward to check: no output depends on anything that needs a gradient.")
+        if not self._why_cpu and self._eager_device == "cpu":
+            self._why_cpu = self._why_not_movable(references[0])
+        say("tracing the model")
+        attempt, results = Attempt(self._subject, self._options, self._settings.dynamic, self._device), []
+        with self._noting_failure():
+            results = _run_all(attempt, references)
+        attempt.describe(self._outcome, ran=bool(results))
+        if results:
+            self._judge(attempt, references, results, state)
+        if self._options.compiler == "torchair":
+            self._try_plain_torchair(attempt, references)
+        return attempt
+
+    def _references(self) -> list[Reference]:
+        """On the CPU, wherever the model can run there."""
+        with _blaming_the_model():
+            try:
+                return [self._reference(call) for call in self._subject.calls]
+            except Exception as error:
+                if not torch.is_grad_enabled() and _NEEDS_GRADIENTS.search(str(error)):
+                    torch.set_grad_enabled(True)  # it calls backward itself
+                elif self._eager_device == "cpu" and not self._why_cpu and "npu" in text_of(error).lower():
+                    self._eager_device = "npu"
+                    cause = f"It does not run on the CPU ({explained(error)})"
+                    self._notes.append(f"{cause}, so it is compared with eager on the simulated NPU.")
+                else:
+                    raise
+        return self._references()
+
+    def _reference(self, call: Call) -> Reference:
+        settings, device = self._settings, self._eager_device
+        with eager_cures(self._options, device):
+            return Reference(
+                self._subject.model,
+                *call,
+                device=device,
+                gradients=self._takes_gradients,
+                rtol=settings.rtol,
+                atol=settings.atol,
+            )
+
+    def _why_not_movable(self, reference: Reference) -> str | None:
         try:
-            with ge.watch(family=self._target.family) as graphs:
-                actual = reference.run(torch.compile(self._subject.model, backend=backend, dynamic=self._dynamic))
-        except (StrictError, ShapeMismatch) as error:
-            outcome.failure = str(error)
-            return []
+            with eager_cures(self._options, "npu"):
+                reference.run(self._subject.model, "npu")
+        except values.NotModelled as gap:
+            return f"the simulator lacks something that it needs, {explained(gap)}"
         except Error:
             raise
         except Exception as error:
-            logging.getLogger("fxfix").debug("The compiled model failed", exc_info=error)
-            outcome.failure = f"it does not compile, {explained(getattr(error, 'inner_exception', error))}"
-            return []
-        outcome.ge_graphs = len(graphs)
-        outcome.compared = [name for name in ("outputs", "gradients") if reference.expected[name]]
-        verdict = reference.judge(actual)
-        if not verdict.ok:
-            verdict = reference.judge(actual, reference.unrepeatable())
-        outcome.difference, outcome.failure = verdict.difference, verdict.problem
-        return [f"Not compared: {what}." for what in verdict.uncompared]
+            if "aclnn" not in text_of(error):  # a kernel's refusal is a finding, if the compiled model meets it too
+                return f"the model does not run once it is moved to the NPU, {explained(error)}"
+        return None
 
-    def _survey(self, gm: GraphModule, compiler: Compiler) -> None:
-        """Look at each graph as plain torchair would get it."""
-        calls = nodes.calls(gm.graph)
-        say(f"compiling a graph of {len(calls)} nodes")
-        self._noted += Ladder(gm, compiler, self._target, self._options.selection).optional_cures()
-        if self._outcome.refused is None:
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, Error) and not isinstance(error, ShapeMismatch):
+                raise
+            _log.debug("The compiled model failed", exc_info=error)
+            cause = getattr(error, "inner_exception", error)
+            self._outcome.failure = (
+                str(error) if isinstance(error, Error) else f"it does not compile, {explained(cause)}"
+            )
+
+    def _judge(
+        self, attempt: Attempt, references: Sequence[Reference], results: Sequence[Evaluation], state: ModelState
+    ) -> None:
+        with eager_cures(self._options, self._eager_device):
+            verdicts = list(map(_verdict, references, results))
+        if any(UNREPEATABLE in what for verdict in verdicts for what in verdict.uncompared) and (
+            rates := _dropouts(state)
+        ):
+            say("comparing again, with dropout off")
+            self._notes.append("Dropout draws other numbers on an NPU, so the results were compared with it off.")
+            with contextlib.ExitStack() as stack, self._noting_failure():
+                for module, name in rates:
+                    stack.enter_context(setting(module, name, 0.0))
+                attempt = Attempt(self._subject, self._options, self._settings.dynamic, self._device)
+                references = self._references()
+                self._judge(attempt, references, _run_all(attempt, references), ModelState(self._subject.model))
             return
-        for node in calls:
-            name = operator_name(nodes.real_operator(node))
-            if not name.startswith(_CPU_ONLY) and (reason := self._refusal(node, compiler)):
-                self._outcome.refused.append(Refusal(name, reason, source_line(node)))
+        self._record(references, verdicts)
+        for reference, verdict in zip(references, verdicts, strict=True):
+            if not verdict.ok:
+                parting = attempt.first_parting(lambda r=reference: r.run(attempt.compiled, attempt.device))  # type: ignore[misc]
+                self._outcome.failure = f"{self._outcome.failure}.{f' It starts where {parting}' if parting else ''}"
+                break
 
-    def _refusal(self, node: Node, compiler: Compiler) -> str | None:
-        call = (node.target, *nodes.values_of(node))
-        lowered = compiler.lowered(*call) if self._has_limits else None
-        return compiler.refusal(*call) or ge.why_refused(lowered or ())
+    def _record(self, references: Sequence[Reference], verdicts: Sequence[Verdict]) -> None:
+        outcome, compared = self._outcome, set[str]()
+        for number, (reference, verdict) in enumerate(zip(references, verdicts, strict=True), 1):
+            which = f"in call {number}, " * (len(verdicts) > 1)
+            outcome.failure = outcome.failure or (verdict.problem and which + verdict.problem)
+            outcome.wrong_results += [which + name for name in verdict.problems]
+            outcome.uncompared += [which + what for what in verdict.uncompared]
+            compared |= reference.groups_in(verdict)
+        outcome.compared = [group for group in ("outputs", "inputs", "gradients", "state") if group in compared]
+        if compared:
+            worst = max(verdicts, key=lambda verdict: verdict.difference)
+            outcome.difference, outcome.allowance = worst.difference, worst.allowance
+        elif not outcome.uncompared:
+            self._notes.append("The model returned no tensor or number, so nothing was compared with eager.")
+
+    def _try_plain_torchair(self, attempt: Attempt, references: Sequence[Reference]) -> None:
+        """Only what fxfix changed can have gone otherwise without it."""
+        outcome = self._outcome
+        if not any(event.fault and event.kind != report.NOTED for event in attempt.backend.report.events):
+            return
+        say("trying plain torchair")
+        with torch.no_grad():
+            refused, outcome.wrong = plain.run_cured_nodes(attempt.backend, attempt.device)
+        outcome.refused = [*(outcome.refused or ()), *refused]
+        if outcome.refused or outcome.wrong or outcome.failure or attempt.cpu_only_operators:
+            return
+        # Each node is right alone. Some faults take several nodes, or the model's own values.
+        torch._dynamo.reset()
+        compiled = self._subject.compiled(backend=plain.plain_backend(), dynamic=self._settings.dynamic or None)
+        try:
+            with ge.watch(cpu_random=True, compare=True) as graphs:
+                verdicts = [_verdict(reference, reference.run(compiled, attempt.device)) for reference in references]
+        except Exception as error:
+            outcome.refused = [Refusal("the whole model", explained(getattr(error, "inner_exception", error)), None)]
+            return
+        if problem := next(filter(None, (verdict.problem for verdict in verdicts)), None):
+            parting = next((graph.parting for graph in graphs if graph.parting), None)
+            if parting:
+                outcome.wrong = [
+                    Refusal(parting.operator, f"GE's {parting.ge_operator} {parting.difference}", parting.source)
+                ]
+            else:
+                outcome.wrong = [Refusal("the whole model", problem, None)]
 
 
-def _differentiable(subject: Subject) -> Subject:
+def _run_all(attempt: Attempt, references: Sequence[Reference]) -> list[Evaluation]:
+    with attempt.watched():
+        return [reference.run(attempt.compiled, attempt.device, attempt.counting) for reference in references]
+
+
+def _verdict(reference: Reference, actual: Evaluation) -> Verdict:
+    verdict = reference.judge(actual)
+    if verdict.ok or not (random := reference.unrepeatable()):
+        return verdict
+    return reference.judge(actual, random)
+
+
+def _dropouts(state: ModelState) -> list[tuple[torch.nn.Module, str]]:
+    """The attributes that hold a rate which is in force."""
+    return [
+        (module, name)
+        for module in state.modules.values()
+        for name, rate in vars(module).items()
+        if module.training and isinstance(rate, float) and rate > 0
+        if "drop" in name or (name == "p" and "Drop" in type(module).__name__)
+    ]
+
+
+def _not_strict(events: Sequence[report.Event], outcome: Outcome) -> str | None:
+    left = dict.fromkeys(event.operator for event in events if left_the_graph(event.kind, event.reason))
+    reasons = [f"{', '.join(left)} left the graph"] if left else []
+    if any(event.kind == report.DEGRADED and "eagerly" in event.action for event in events):
+        reasons.append("a whole graph runs eagerly")
+    if real := [work for work in outcome.eager_work if work.is_real]:
+        reasons.append(f"{percent(min(sum(work.share for work in real), 1))} of the work was in no graph")
+    elif outcome.share_in_graphs is None and (
+        outcome.graph_breaks or (outcome.refused is not None and not outcome.ge_graphs)
+    ):
+        reasons.append("PyTorch did not trace the whole model")
+    return f"strict was asked for, but {', and '.join(reasons)}." if reasons else None
+
+
+@contextlib.contextmanager
+def _blaming_the_model() -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise ModelError(f"The model fails in eager, before any compiler sees it: {explained(error)}") from error
+
+
+def _with_gradients(subject: Subject) -> Subject:
     """Where nothing needs a gradient, as for a plain function, the inputs get one."""
-    if any(tensor.requires_grad for tensor in nodes.tensors_in([subject.args, subject.kwargs, subject.parameters])):
+    if any(tensor.requires_grad for tensor in tensors_in(subject.calls)):
         return subject
-
-    def leaf(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().requires_grad_(tensor.is_floating_point() or tensor.is_complex())
-
-    args, kwargs = tree_map_only(torch.Tensor, leaf, (subject.args, subject.kwargs))
-    return dataclasses.replace(subject, args=args, kwargs=kwargs)
+    return subject.with_tensors(lambda t: t.detach().requires_grad_(t.is_floating_point() or t.is_complex()))

@@ -1,20 +1,44 @@
 """The report of a check."""
 
+import dataclasses
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from fxfix.report import CPU, OUTSIDE, Event, Report
+from fxfix.report import CPU, NOTED, OUTSIDE, Event, Report
+from fxfix.tools.check.baseline import Baseline, findings_in, left_the_graph
+from fxfix.tools.layout import count
+
+_SHOWN = 8  # entries of one list; the JSON has them all
+IN_EAGER = "eager"  # the `graph` of an event that was met outside any
 
 
 @dataclass(frozen=True)
 class Refusal:
-    """One node that plain torchair would fail on."""
+    """One node that plain torchair would fail on, or get wrong."""
 
     operator: str
     reason: str
     source: str | None
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    reason: str
+    source: str | None
+    caller: str | None = None
+
+
+@dataclass(frozen=True)
+class EagerWork:
+    """What one line ran in no graph."""
+
+    source: str | None
+    caller: str | None
+    operators: list[str]
+    share: float
+    is_real: bool  # it holds a matrix product or its like, or the eager work as a whole is over a hundredth
 
 
 @dataclass
@@ -24,49 +48,172 @@ class Outcome:
     difference: float | None = None  # the largest, in any output, changed input or gradient
     failure: str | None = None
     compared: list[str] = field(default_factory=list)
+    device: str = "cpu"
+    wrong: list[Refusal] = field(default_factory=list)  # with plain torchair
+    refused_with_fxfix: int | None = None  # None if the model did not run
+    allowance: float | None = None  # for the element with the largest difference
+    wrong_results: list[str] = field(default_factory=list)
+    uncompared: list[str] = field(default_factory=list)
+    share_in_graphs: float | None = None
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
+    eager_work: list[EagerWork] = field(default_factory=list)
+    slow: list[str] = field(default_factory=list)
+    only_strict: bool = False  # the failure is one only because strict was asked for
+    baseline: str | None = None
+    new_findings: list[str] | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release pickled fewer fields."""
+        vars(self).update(vars(Outcome()) | state)
 
 
 class CheckReport(Report):
-    """A report that also has `ok`, `refused`, `difference` and `failure`."""
+    """A report that also has `ok`, `refused`, `difference` and `failure`, and each other field of its JSON."""
 
     def __init__(self, events: Iterable[Event], notes: Iterable[str], target: str | None, outcome: Outcome) -> None:
         super().__init__(events, notes, target)
         self._outcome = outcome
         self.refused, self.difference, self.failure = outcome.refused or [], outcome.difference, outcome.failure
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in Outcome.__dataclass_fields__:
+            raise AttributeError(f"'CheckReport' object has no attribute {name!r}")
+        return getattr(self._outcome, name)
+
     @property
     def ok(self) -> bool:
-        """Did the model compile, and give eager's numbers?"""
-        return self.failure is None
+        """Did the model compile, and give eager's numbers? Beside a baseline: is there no new finding?"""
+        return not self._outcome.new_findings if self._outcome.baseline else self.failure is None
+
+    def beside(self, baseline: Baseline) -> "CheckReport":
+        new = [finding for finding in findings_in(self.to_dict()) if finding not in baseline.findings]
+        outcome = dataclasses.replace(self._outcome, baseline=baseline.file, new_findings=new)
+        return CheckReport(self.events, self.notes, self.target, outcome)
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | asdict(self._outcome) | {"ok": self.ok}
+        said = {"ok": self.ok, "verdict": self._verdict(), "next": self._next_steps()}
+        return super().to_dict() | asdict(self._outcome) | said
+
+    def _opening(self) -> list[str]:
+        new = _listed([f"new: {finding}" for finding in self._outcome.new_findings or ()])
+        return [self._verdict(), *new, *(f"Next: {step}" for step in self._next_steps())]
+
+    def _verdict(self) -> str:
+        outcome = self._outcome
+        if outcome.new_findings:
+            return f"FAILED: {count(len(outcome.new_findings), 'finding')} not in the baseline {outcome.baseline}."
+        if self.failure:
+            return (
+                f"PASSED, with no new finding. As in the baseline, {self.failure}"
+                if self.ok
+                else f"FAILED: {self.failure}"
+            )
+        doubts = []
+        if self._has_eager_work() and outcome.share_in_graphs is not None:
+            doubts.append(f"only {percent(outcome.share_in_graphs)} of its work ran in graphs")
+        if self.difference is None:
+            doubts.append("no numbers were compared")
+        elif outcome.uncompared:
+            doubts.append(f"{count(len(outcome.uncompared), 'result')} could not be compared")
+        runs = "runs" if self._has_eager_work() else "compiles"
+        numbers = "" if self.difference is None else " and gives eager's numbers"
+        return f"PASSED: with fxfix the model {runs}{numbers}{', but ' * bool(doubts)}{', and '.join(doubts)}."
+
+    def _next_steps(self) -> list[str]:
+        outcome, steps = self._outcome, []
+        left = [event for event in self.events if left_the_graph(event.kind, event.reason)]
+        if outcome.wrong_results:
+            optional = dict.fromkeys(event.fault for event in self.events if event.kind == NOTED and event.fault)
+            steps += [f"try --enable {fault}, a cure that is off by default." for fault in optional]
+            steps.append(
+                "--verify finds the node and moves it out of the graph; --rtol and --atol accept a difference."
+            )
+        elif self.failure and not outcome.only_strict:
+            steps.append(
+                "--verify searches for the node behind this, and --fallback keeps an operator out of the graph."
+            )
+        if self._has_eager_work():
+            where = outcome.graph_breaks[0].source if outcome.graph_breaks else None
+            start = f", starting at {where}" if where else "."
+            steps.append(f"to compile the rest, remove what stops PyTorch's tracing{start}")
+        if operators := dict.fromkeys(e.operator for e in left if e.graph != IN_EAGER and e.kind == OUTSIDE):
+            steps.append(f"replace what left the graph, or accept it with --fallback {','.join(operators)}")
+        if not self.failure:
+            eager = ", and call fxfix.enable() for what runs eagerly" * any(e.graph == IN_EAGER for e in self.events)
+            steps.append(f"on the NPU, use torch.compile(model, backend=fxfix.backend()){eager}.")
+        return steps
+
+    def _has_eager_work(self) -> bool:
+        return any(work.is_real for work in self._outcome.eager_work)
 
     def _closing(self) -> list[str]:
-        return [*self._before(), *self._after(), *self.notes]
+        failure = [f"The failure: {self.failure}"] if self.failure and self._outcome.new_findings else []
+        return [*self._before(), *self._after(), *self._coverage(), *self._numbers(), *failure, *self.notes]
 
     def _before(self) -> list[str]:
-        if self._outcome.refused is None:
+        outcome = self._outcome
+        if outcome.refused is None:
             return []
-        lines = [f"Plain torchair: {_count(len(self.refused), 'node')} refused."]
-        for refusal, count in Counter(self.refused).items():
-            lines.append(f"    {count} x {refusal.operator}: {refusal.reason}")
-            lines += [f"        at {refusal.source}"] if refusal.source else []
+        lines = [f"Plain torchair: {count(len(self.refused), 'node')} refused.", *_by_node(self.refused)]
+        if outcome.wrong:
+            lines += [
+                f"Plain torchair: {count(len(outcome.wrong), 'node')} computed wrongly.",
+                *_by_node(outcome.wrong),
+            ]
         return lines
 
     def _after(self) -> list[str]:
-        lines, outcome = [], self._outcome
-        if outcome.refused is not None and (self.ok or self.difference is not None):
-            outside = sum(event.count for event in self.events if event.kind in (OUTSIDE, CPU))
-            graphs = _count(outcome.ge_graphs, "GE graph")
-            lines.append(f"With fxfix: 0 nodes refused, {graphs}, {_count(outside, 'node')} outside the graph.")
+        outcome = self._outcome
+        if outcome.refused_with_fxfix is None:
+            return []
+        outside = sum(e.count for e in self.events if e.kind in (OUTSIDE, CPU) and e.graph != IN_EAGER)
+        refused, graphs = count(outcome.refused_with_fxfix, "node"), count(outcome.ge_graphs, "GE graph")
+        return [f"With fxfix: {refused} refused, {graphs}, {count(outside, 'node')} outside the graph."]
+
+    def _coverage(self) -> list[str]:
+        outcome, lines = self._outcome, []
+        if outcome.share_in_graphs is not None:
+            breaks = count(len(outcome.graph_breaks), "graph break")
+            lines.append(f"Work that ran in graphs: {percent(outcome.share_in_graphs)}, with {breaks}.")
+        lines += _listed([f"break: {b.reason}{_place(b.source, b.caller)}" for b in outcome.graph_breaks])
+        lines += _listed(
+            [
+                f"eager: {percent(work.share)} in {', '.join(work.operators[:4])}{_place(work.source, work.caller)}"
+                for work in outcome.eager_work
+                if work.is_real
+            ]
+        )
+        return lines + (["What will be slow:", *_listed(outcome.slow)] if outcome.slow else [])
+
+    def _numbers(self) -> list[str]:
+        outcome, lines = self._outcome, []
         if self.difference is not None:
-            verdict = ", equal up to rounding" if self.ok else ""
-            lines.append(
-                f"Largest difference from eager ({', '.join(outcome.compared)}): {self.difference:.2g}{verdict}."
+            allowed = (
+                ""
+                if outcome.allowance is None or not self.difference
+                else f", where {outcome.allowance:.2g} is allowed"
             )
-        return lines + ([f"FAILED: {self.failure}"] if self.failure else [])
+            lines.append(
+                f"Largest difference from eager ({', '.join(outcome.compared)}): {self.difference:.2g}{allowed}."
+            )
+        return lines + (["Not compared:", *_listed(outcome.uncompared)] if outcome.uncompared else [])
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+def percent(share: float) -> str:
+    """Only all is 100%, and only nothing is 0%."""
+    if share in (0, 1) or 0.01 <= share <= 0.99:
+        return f"{share:.0%}"
+    return "under 1%" if share < 0.01 else "over 99%"
+
+
+def _by_node(nodes: Sequence[Refusal]) -> list[str]:
+    return [f"    {n} x {node.operator}: {node.reason}{_place(node.source)}" for node, n in Counter(nodes).items()]
+
+
+def _place(source: str | None, caller: str | None = None) -> str:
+    return "".join(f"\n        {word} {line}" for word, line in (("at", source), ("from", caller)) if line)
+
+
+def _listed(entries: Sequence[str]) -> list[str]:
+    more = [f"and {len(entries) - _SHOWN} more, which --json lists"] if len(entries) > _SHOWN else []
+    return [f"    {entry}" for entry in (*entries[:_SHOWN], *more)]

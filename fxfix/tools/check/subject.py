@@ -1,123 +1,111 @@
-"""What is checked: a model and its inputs, given directly, made by a function in a file, or read from an archive."""
+"""What is checked: a model, and the calls to make of it."""
 
-import importlib.machinery
-import importlib.util
-import logging
-import sys
+import contextlib
+import dataclasses
 import traceback
-import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_map_only
 
-from fxfix.errors import ModelError, first_line, unknown_name
-from fxfix.graph.nodes import tensors_in
+from fxfix.errors import ModelError, first_line
+from fxfix.graph import meta, nodes
 from fxfix.graph.source import is_framework_file
 
-_FORMS = "(model, args) or (model, args, kwargs)"
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, args: Any = (), kwargs: Any = None) -> "Call":
+        """`args` may also be one tensor, or the keyword arguments."""
+        if isinstance(args, Mapping) and kwargs is None:
+            args, kwargs = (), args
+        if isinstance(args, Tensor):
+            args = (args,)
+        if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping | None):
+            kinds = f"{type(args).__name__} and {type(kwargs).__name__}"
+            raise ModelError(f"The model's args must be a tuple and its kwargs a dict, not {kinds}.")
+        return cls(tuple(args), dict(kwargs or {}))
 
 
 @dataclass(frozen=True)
 class Subject:
     model: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    calls: list[Call]
+    notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, model: Any, args: Any = (), kwargs: Any = None) -> "Subject":
-        """`args` may also be one tensor, or the keyword arguments."""
-        if isinstance(args, Mapping) and kwargs is None:
-            args, kwargs = (), args
-        if isinstance(args, torch.Tensor):
-            args = (args,)
+    def of(cls, model: Any, args: Any = (), kwargs: Any = None, more: Iterable[Any] = ()) -> "Subject":
         if isinstance(model, torch.export.ExportedProgram):
-            model = model.module()
+            model = _following_its_inputs(model.module())
         if not callable(model):
             raise ModelError(f"The model must be a module or a function, not {type(model).__name__}.")
-        if not isinstance(args, list | tuple) or not isinstance(kwargs or {}, Mapping):
-            kinds = f"{type(args).__name__} and {type(kwargs).__name__}"
-            raise ModelError(f"The model's args must be a tuple and its kwargs a dict, not {kinds}.")
+        if isinstance(more, Tensor | Mapping):
+            raise ModelError(f"more_inputs= must be a list with an entry for each call, not a {type(more).__name__}.")
         model = getattr(model, "_orig_mod", model)  # it was given compiled
-        subject = cls(model, tuple(args), dict(kwargs or {}))
-        for tensor in tensors_in([subject.args, subject.kwargs, subject.parameters, subject.buffers]):
-            if tensor.device.type != "cpu":
-                raise ModelError(f"A check runs on the CPU, but a tensor is on {tensor.device}. Move it with .cpu().")
-        return subject
+        return cls(model, [Call.of(args, kwargs), *map(Call.of, more)])
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Subject":
+        return dataclasses.replace(self, calls=tree_map_only(Tensor, change, self.calls))
 
     @property
-    def parameters(self) -> list[torch.Tensor]:
-        return list(self._module.parameters())
+    def generator(self) -> torch.nn.Module | None:
+        """The model whose `generate` this is."""
+        owner = getattr(self.model, "__self__", None)
+        return owner if isinstance(owner, torch.nn.Module) and self.model.__name__ == "generate" else None
 
-    @property
-    def buffers(self) -> list[torch.Tensor]:
-        return list(self._module.buffers())
+    def compiled(self, **settings: Any) -> Callable[..., Any]:
+        """As its user would: around `generate`, the loop stays in Python and each forward pass is compiled."""
+        if (generator := self.generator) is None:
+            return torch.compile(self.model, **settings)
+        parts: list[Any] = [generator]
+        if getattr(getattr(generator, "config", None), "is_encoder_decoder", False):
+            parts.append(parts[0].get_encoder())
+        forwards = {part: torch.compile(part.forward, **settings) for part in parts}
 
-    @property
-    def _module(self) -> torch.nn.Module:
-        owner = getattr(self.model, "__self__", self.model)
-        return owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            with contextlib.ExitStack() as stack:
+                for part, forward in forwards.items():
+                    stack.enter_context(setting(part, "forward", forward))
+                return self.model(*args, **kwargs)
 
-
-def split_location(location: str) -> tuple[Path, str]:
-    file, colon, function = location.rpartition(":")
-    if not colon or Path(location).is_file():
-        file, function = location, ""
-    path = Path(file).expanduser()
-    if not path.is_file():
-        raise ModelError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}.")
-    if path.suffix.lower() == ".py" and not function:
-        raise ModelError(f"Name the function that returns {_FORMS}, as in {path}:build.")
-    return path, function.strip()
+        return generate
 
 
-def load(location: str) -> Subject:
-    """From `FILE.py:FUNCTION`, or the path of a `torch.export` archive."""
-    path, function = split_location(location)
-    return _from_function(path, function) if path.suffix.lower() == ".py" else _from_archive(path)
-
-
-def _from_function(path: Path, name: str) -> Subject:
-    module_name = path.stem if path.stem not in sys.modules and path.stem.isidentifier() else "fxfix_checked_file"
-    loader = importlib.machinery.SourceFileLoader(module_name, str(path.resolve()))
-    spec = importlib.util.spec_from_loader(module_name, loader)
-    assert spec and spec.loader
-    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.resolve().parent))  # as for a script, so that it finds its neighbours
-    sys.argv = [str(path)]
+@contextlib.contextmanager
+def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = dict(vars(owner))
+    vars(owner)[name] = value
     try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise ModelError(f"{path} could not be imported: {explained(error)}") from error
-    if not callable(function := getattr(module, name, None)):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module_name]
-        raise ModelError(f"{path}: {unknown_name('function', name, own)}")
-    try:
-        made = function()
-    except (Exception, SystemExit) as error:
-        raise ModelError(f"{name}() in {path} failed: {explained(error)}") from error
-    if not isinstance(made, list | tuple) or len(made) not in (2, 3) or not callable(made[0]):
-        parts = f" of {', '.join(type(part).__name__ for part in made)}" if isinstance(made, list | tuple) else ""
-        raise ModelError(f"{name}() must return {_FORMS}, but it returned a {type(made).__name__}{parts}.")
-    return Subject.of(*made)
-
-
-def _from_archive(path: Path) -> Subject:
-    if not zipfile.is_zipfile(path):
-        raise ModelError(f"{path} is not a torch.export archive. Give one, or FILE.py:FUNCTION.")
-    logging.disable(logging.WARNING)  # torch logs a traceback for each format that it tries
-    try:
-        with path.open("rb") as stream:
-            program = torch.export.load(stream)
-    except Exception as error:
-        raise ModelError(f"{path} is not a torch.export archive that this torch reads: {first_line(error)}") from error
+        yield
     finally:
-        logging.disable(logging.NOTSET)
-    if program.example_inputs is None:
-        raise ModelError(f"{path} holds no example inputs. Load it in a function that returns {_FORMS}.")
-    return Subject.of(program, *program.example_inputs)
+        del vars(owner)[name]
+        vars(owner).update({name: before[name]} if name in before else {})
+
+
+def _following_its_inputs(module: Any) -> Any:
+    """An export names the device that it was made on. Name that of its first input instead."""
+    graph = module.graph
+    first = next((n for n in graph.find_nodes(op="placeholder") if isinstance(n.meta.get(meta.VALUE), Tensor)), None)
+    if first is None:
+        return module
+    home = first.meta[meta.VALUE].device.type
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        device = graph.call_function(getattr, (first, "device"))
+
+    def is_home(value: Any) -> bool:
+        return isinstance(value, torch.device) and value.type == home
+
+    for node in nodes.calls(graph):
+        node.args, node.kwargs = map_aggregate((node.args, node.kwargs), lambda v: device if is_home(v) else v)
+    module.recompile()
+    return module
 
 
 def explained(error: BaseException) -> str:

@@ -1,49 +1,60 @@
-"""The checking process: `python -m fxfix.tools.check.worker REQUEST ANSWER`."""
+"""The checking process."""
 
 import dataclasses
-import pickle
-import signal
-import sys
 import warnings
-from pathlib import Path
 from typing import Any
 
-from fxfix.errors import Error, FallbackWarning
+from fxfix import simulator
+from fxfix.errors import FallbackWarning, SimulatorUnavailable
 from fxfix.options import Options
-from fxfix.simulator import front_end, wheel
+from fxfix.simulator import front_end, loader, wheel
 from fxfix.target import Target
-from fxfix.tools.check import pickling, subject
-from fxfix.tools.check.comparison import Comparison, say
-from fxfix.tools.check.process import Request
+from fxfix.tools.check import loading, pickling
+from fxfix.tools.check.comparison import Comparison
+from fxfix.tools.check.request import Recipe, Request
 from fxfix.tools.check.result import CheckReport
+from fxfix.tools.check.watching import say
+
+_USUAL_CHIP = "A2"
 
 
 def answer(request: Request) -> CheckReport:
     options = Options.parse(request.options)
-    if request.parcel is None:
-        subject.split_location(request.location)  # a mistyped path should not cost a download
-    # Before the model is loaded, as its file may import torchair to register a converter.
-    front_end.load(wheel.fetch(request.torch_npu, say))
-    if request.parcel is None:
-        checked = subject.load(request.location)
+    if isinstance(request.model, Recipe):
+        loading.locate(request.model)  # a mistyped path should not cost a download
+    target = options.target or Target.detect()
+    # Before the model is loaded, as its file may import torch_npu, or torchair to register a converter.
+    why_cpu = _load_vendors_code(request, options, target)
+    if isinstance(request.model, Recipe):
+        subject = loading.load(request.model)
     else:
-        checked, given = pickling.unpack(request.parcel)
+        subject, given = pickling.unpack(request.model)
         options = Options.parse(given)
+    if target.family is None and simulator.current and not why_cpu:
+        note = f"No chip was named, so the faults of every chip were cured, on a simulated {simulator.current.target}."
+        subject = dataclasses.replace(subject, notes=(*subject.notes, note))
     compiler: Any = "torchair" if options.compiler == "auto" else options.compiler
-    options = dataclasses.replace(options, compiler=compiler, target=options.target or Target.detect())
-    return Comparison(checked, options, request.dynamic, request.backward).run()
+    options = dataclasses.replace(options, compiler=compiler, target=target)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)  # the report has them all
+        return Comparison(subject, options, request.settings, why_cpu).run()
 
 
-def main(asked: Path, answered: Path) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the caller reports Ctrl-C
-    warnings.simplefilter("ignore", FallbackWarning)  # the report has them all
-    result: CheckReport | Error
-    try:
-        result = answer(pickle.loads(asked.read_bytes()))
-    except Error as error:
-        result = error
-    answered.write_bytes(pickle.dumps(result))
-
-
-if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+def _load_vendors_code(request: Request, options: Options, target: Target) -> str | None:
+    """Load the simulator, or else torchair alone and return why."""
+    if request.settings.cpu:
+        why_cpu = "that was asked for"
+    elif options.compiler in ("inductor", "npugraph_ex"):
+        why_cpu = f"{options.compiler} needs a real chip for NPU tensors"
+    elif simulator.is_active():
+        return None
+    else:
+        try:
+            loader.start(Target(target.family or _USUAL_CHIP, target.release), request.torch_npu, say)
+            return None
+        except SimulatorUnavailable as error:
+            why_cpu = f"the simulator could not be loaded: {error}"
+            say(why_cpu)
+    if not simulator.is_active():
+        front_end.load(wheel.fetch(request.torch_npu, say))
+    return why_cpu

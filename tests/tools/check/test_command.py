@@ -1,23 +1,24 @@
 """`fxfix check` and `fxfix.check`."""
 
 import json
+import sys
 import textwrap
+import types
 import zipfile
 
 import pytest
 import torch
 import torch.nn.functional as F
+from checks import checked_at
 from support import python
 from torch import nn
 
 import fxfix
-from fxfix import cli
-from fxfix.options import Options
+from fxfix import cli, simulator
+from fxfix.errors import SimulatorUnavailable
 from fxfix.simulator import wheel
-from fxfix.tools.check import worker
-from fxfix.tools.check.comparison import Comparison
-from fxfix.tools.check.process import Request
-from fxfix.tools.check.subject import Subject
+from fxfix.tools.check import loading, worker
+from fxfix.tools.check.request import Recipe
 
 MODEL = """
 import torch, torch.nn.functional as F
@@ -39,7 +40,17 @@ def misshapen():
 
 def crashing():
     raise KeyError("no weights")
+
+def several():
+    net = Net()
+    return [(net, (torch.randn(2, 2, length),)) for length in (300, 400, 500)]
 """
+
+
+@pytest.fixture(autouse=True)
+def leave_the_interpreter_as_it_is(monkeypatch):
+    monkeypatch.setattr("sys.argv", [])
+    monkeypatch.setattr("sys.path", [*sys.path])
 
 
 @pytest.fixture
@@ -47,12 +58,6 @@ def file(tmp_path):
     path = tmp_path / "模型 one.py"
     path.write_text(MODEL)
     return path
-
-
-def checked(model, *args, dynamic=False, backward=False, **options):
-    """In this process, which has torchair loaded already."""
-    options = Options.parse({"compiler": "torchair", "target": "A2", **options})
-    return Comparison(Subject.of(model, args), options, dynamic, backward).run()
 
 
 def test_the_command_lists_every_refusal_with_its_line(file, capsys, monkeypatch):
@@ -71,10 +76,11 @@ def test_the_command_lists_every_refusal_with_its_line(file, capsys, monkeypatch
     assert refused["aten.avg_pool2d.default"].endswith(":7: pooled = F.avg_pool1d(x, 100)")
     assert {"aten.roll.default", "aten.avg_pool2d_backward.default"} < refused.keys()
     assert report["ok"] and report["difference"] < 1e-6 and report["compared"] == ["outputs", "gradients"]
-    assert "gelu_exact" in [event["fault"] for event in report["events"] if event["kind"] == "noted"]
+    assert "gelu_exact" in [event["fault"] for event in report["events"]]
     assert "compiling a graph" in output.err and "avg_pool_stride" in page.read_text()
 
 
+@pytest.mark.slow
 def test_a_bad_request_ends_in_one_line_and_status_2(tmp_path, capsys):
     assert cli.main(["check", f"{tmp_path}/absent.py:build"]) == 2
     assert capsys.readouterr().err.splitlines()[-1] == f"fxfix: {tmp_path}/absent.py does not exist."
@@ -91,24 +97,28 @@ def test_a_bad_request_ends_in_one_line_and_status_2(tmp_path, capsys):
     ],
 )
 def test_each_mistake_gets_one_clear_message(file, suffix, message, monkeypatch):
-    monkeypatch.setattr("sys.argv", [])
-    monkeypatch.syspath_prepend(file.parent)
     with pytest.raises(fxfix.Error, match=message) as raised:
-        worker.answer(Request(False, False, None, location=f"{file}{suffix}"))
+        checked_at(f"{file}{suffix}")
     assert "\n" not in str(raised.value)
 
 
 def test_an_export_archive(tmp_path):
-    torch.export.save(torch.export.export(nn.AvgPool1d(100), (torch.randn(1, 2, 300),)), tmp_path / "net.pt2")
-    report = worker.answer(Request(False, False, None, location=str(tmp_path / "net.pt2")))
+    class Net(nn.Module):
+        def forward(self, x):
+            return F.avg_pool1d(x, 100) + torch.arange(3, device=x.device).float()
+
+    torch.export.save(torch.export.export(Net(), (torch.randn(1, 2, 300),)), tmp_path / "net.pt2")
+    report = checked_at(tmp_path / "net.pt2")
     assert report.ok and [refusal.operator for refusal in report.refused] == ["aten.avg_pool2d.default"]
+    assert report.device == ("npu" if simulator.is_active() else "cpu"), report
     torch.save({}, tmp_path / "weights.pt")
     (tmp_path / "cut.pt2").write_bytes((tmp_path / "net.pt2").read_bytes()[:200])
     for name in ("weights.pt", "cut.pt2"):
         with pytest.raises(fxfix.Error, match="is not a torch.export archive"):
-            worker.answer(Request(False, False, None, location=str(tmp_path / name)))
+            checked_at(tmp_path / name)
 
 
+@pytest.mark.slow
 def test_the_function_takes_what_a_notebook_defined_and_leaves_torch_unpatched():
     python("""
         import sys, torch, fxfix
@@ -133,47 +143,35 @@ def test_the_function_takes_what_a_notebook_defined_and_leaves_torch_unpatched()
     """)
 
 
-def test_wrong_numbers_and_strictness_are_findings():
-    def indices(x):
-        return F.max_pool2d(x, 2, return_indices=True)[1]
-
-    x = torch.randn(1, 1, 4, 4)
-    assert checked(indices, x).ok
-    wrong = checked(indices, x, disable=["max_pool_indices"])
-    assert not wrong.ok and wrong.difference >= 1 and "FAILED: output 0 differs" in str(wrong)
-    assert "linalg_eig" in checked(torch.linalg.eigvalsh, torch.eye(3), strict=True).failure
+def test_with_json_an_error_is_json_too(file, capsys):
+    for extra, message in [(["--shape", "2xb"], "--shape"), (["--rtol", "-1"], "rtol"), (["--baseline", "no"], "no")]:
+        assert cli.main(["check", f"{file}:build", "--json", *extra]) == 2
+        said = json.loads(capsys.readouterr().out)
+        assert said["format"] == 1 and said["ok"] is False and message in said["error"]
 
 
-def test_a_model_that_magnifies_rounding_is_no_finding():
-    def chaotic(x):
-        return (F.avg_pool1d(x, 100) * 1e6).sin()
-
-    report = checked(chaotic, torch.randn(8, 8, 300))
-    assert report.ok and report.difference > 1e-3 and "magnifies rounding" in str(report)
-
-
-def test_the_target_decides_what_is_refused():
-    assert checked(nn.AvgPool1d(100), torch.randn(1, 2, 300), target="A5").refused == []
-
-
-def test_attention_is_not_blamed_for_tracing_on_a_cpu():
-    report = checked(lambda q: F.scaled_dot_product_attention(q, q, q), torch.randn(1, 2, 8, 8))
-    assert report.ok and report.refused == report.events == [] and "Traced on a CPU" in str(report)
+@pytest.mark.parametrize("encoding", ["gbk", "utf-8-sig", "utf-16"])
+def test_a_file_as_windows_saves_and_names_it(tmp_path, encoding, monkeypatch):
+    (tmp_path / "models").mkdir()
+    source = "import torch\r\ndef build():  # 平均池化\r\n    return torch.sin, ('模型',)\r\n"
+    (tmp_path / "models" / "net.py").write_bytes(source.encode(encoding))
+    monkeypatch.chdir(tmp_path)
+    assert loading.load(Recipe(r"models\net.py:build")).calls[0].args == ("模型",)
+    for location in (r"Q:\models\net.py:build", r"Q:\models\net.pt2"):
+        with pytest.raises(fxfix.Error, match="is a Windows path. Under WSL it would be /mnt/q/models/net"):
+            loading.load(Recipe(location))
 
 
-def test_buffers_start_from_the_same_state_and_hidden_state_is_no_finding():
-    class Counting(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("steps", torch.zeros(()))
+@pytest.mark.npu
+def test_where_the_simulator_cannot_load_the_report_says_why(file, monkeypatch):
+    def unavailable(*args):
+        raise SimulatorUnavailable("There is no C compiler.")
 
-        def forward(self, x):
-            return x * self.steps.add_(1)
-
-    assert checked(Counting(), torch.ones(2)).difference == 0
-    hidden = Counting()
-    report = checked(lambda x: hidden(x), torch.ones(2))
-    assert report.ok and report.difference is None and "Two eager calls" in str(report)
+    monkeypatch.setattr(worker, "simulator", types.SimpleNamespace(is_active=lambda: False, current=None))
+    monkeypatch.setattr(worker.loader, "start", unavailable)
+    report = checked_at(f"{file}:several")
+    assert report.ok and report.device == "cpu" and report.ge_graphs == 2
+    assert "There is no C compiler. That leaves unseen" in str(report)
 
 
 def fake_wheel(path, version):

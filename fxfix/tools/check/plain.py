@@ -1,0 +1,111 @@
+"""What torchair would do with no fxfix: the nodes that it refuses, and those that it gets wrong."""
+
+import importlib
+import re
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from fxfix import report
+from fxfix.errors import first_line
+from fxfix.graph import nodes
+from fxfix.graph.uses import used_outputs
+from fxfix.numerics import Reference
+from fxfix.patterns.arguments import SYMBOLIC, signature
+from fxfix.simulator import ge
+from fxfix.tools.check.result import Refusal
+from fxfix.tools.check.watching import CPU_ONLY, WatchingBackend, name_and_line
+from fxfix.tools.check.work import size_of
+
+# These read what their forward saved, for which random values cannot stand.
+_READS_SAVED = re.compile(r"(?<!matmul)(?<!convolution)(?<!avg_pool2d)_backward|_grad")
+
+
+def plain_backend() -> Any:
+    return importlib.import_module("torchair").get_npu_backend()
+
+
+def refused_nodes(backend: WatchingBackend) -> list[Refusal]:
+    refused = (
+        (*name_and_line(node), graph.refusals[node]) for graph, node in backend.nodes() if node in graph.refusals
+    )
+    return [Refusal(name, reason, source) for name, source, reason in refused]
+
+
+def run_cured_nodes(backend: WatchingBackend, device: str) -> tuple[list[Refusal], list[Refusal]]:
+    """Run each node that met a fault alone, uncured and on random values. Returns those refused, and those wrong."""
+    cured = {(e.operator, e.source) for e in backend.report.events if e.fault and not e.operator.startswith(CPU_ONLY)}
+    operators = {name for name, _ in cured}
+    refused, wrong, known = list[Refusal](), list[Refusal](), dict[Hashable, tuple[str | None, str | None]]()
+    for graph, node in backend.nodes():
+        if str(node.target) not in operators or node in graph.refusals or name_and_line(node) not in cured:
+            continue
+        name, source = name_and_line(node)
+        if (key := (node.target, signature(nodes.values_of(node)), used_outputs(node))) not in known:
+            known[key] = _run_alone(node, device)
+        for found, reason in zip((refused, wrong), known[key], strict=True):
+            found += [Refusal(name, reason, source)] if reason else []
+    return refused, wrong
+
+
+def _run_alone(node: Node, device: str) -> tuple[str | None, str | None]:
+    if nodes.is_random(node):
+        return None, None
+    function, inputs = _one_call(node, device)
+    if not (reference := _reference(function, inputs, device)):
+        return None, None
+    torch._dynamo.reset_code(function.__code__)
+    try:
+        with ge.watch() as graphs:
+            actual = reference.run(torch.compile(function, backend=plain_backend(), dynamic=False), device)
+    except Exception as error:
+        return first_line(getattr(error, "inner_exception", error)), None
+    if _READS_SAVED.search(str(node.target)) or any(graph.note for graph in graphs):
+        return None, None
+    problem = reference.judge(actual).problem
+    return None, problem and f"on random values, its {problem}"
+
+
+def _reference(function: Callable[..., Any], inputs: list[Tensor], device: str) -> Reference | None:
+    for where in dict.fromkeys(["cpu", device]):  # some operators have only an NPU kernel
+        try:
+            return Reference(function, inputs, device=where)
+        except Exception as error:
+            report.logger.debug("Eager does not take this call on random values, on the %s: %s", where, error)
+    return None
+
+
+def _one_call(node: Node, device: str) -> tuple[Callable[..., Any], list[Tensor]]:
+    """The node as a function of its tensors, which returns the outputs that the model reads."""
+    op: Any = node.target
+    values, structure = tree_flatten(map_aggregate(nodes.values_of(node), _concrete))
+    places, used = [index for index, value in enumerate(values) if isinstance(value, Tensor)], used_outputs(node)
+    inputs, constants = [values[place] for place in places], [None if isinstance(v, Tensor) else v for v in values]
+
+    def function(*tensors: Tensor) -> Any:
+        given = dict(zip(places, tensors))  # noqa: B905 (dynamo before 2.8 does not trace strict=)
+        args, kwargs = tree_unflatten([given.get(index, value) for index, value in enumerate(constants)], structure)
+        results = op(*args, **kwargs)
+        return results if isinstance(results, Tensor) else [r for r, is_used in zip(results, used) if is_used]  # noqa: B905
+
+    return function, inputs
+
+
+def _concrete(value: Any) -> Any:
+    if isinstance(value, SYMBOLIC):
+        return value.node.hint
+    if not isinstance(value, Tensor):
+        return value
+    shape, stride = (list(map(size_of, sizes)) for sizes in (value.shape, value.stride()))
+    length = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, stride, strict=True))
+    generator = torch.Generator().manual_seed(length)
+    if value.is_floating_point() or value.is_complex():
+        memory = torch.randn(length, generator=generator, dtype=torch.cfloat if value.is_complex() else torch.float32)
+    else:
+        memory = torch.randint(2, (length,), generator=generator)  # which is a valid index nearly anywhere
+    return memory.to(value.dtype).as_strided(shape, stride)

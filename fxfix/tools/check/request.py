@@ -1,0 +1,56 @@
+"""What a check is asked to do, and the process that does it. This module imports no torch."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from fxfix.errors import Error, OptionError
+from fxfix.tools.check.result import CheckReport
+from fxfix.tools.processes import WITHOUT_NPU, NoAnswer, call_fresh, to_stderr
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to compile and to compare."""
+
+    dynamic: bool = False
+    backward: bool = False
+    rtol: float | None = None
+    atol: float | None = None
+    cpu: bool = False  # keep the tensors on the CPU, and load no simulator
+
+    def __post_init__(self) -> None:
+        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+                raise OptionError(f"{name} must be a number, zero or more, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Where the command finds its model, and what it makes of it."""
+
+    location: str
+    generate: int | None = None  # new tokens
+    train: bool = False
+    shapes: tuple[tuple[int, ...], ...] = ()  # this and the rest are for a transformers model
+    weights: bool = False
+    meta: bool = False
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Recipe | bytes  # or a pickled subject, with its options
+    settings: Settings = Settings()
+    options: dict[str, Any] = field(default_factory=dict)
+    torch_npu: str | None = None
+
+
+def run_request(request: Request) -> CheckReport:
+    """All that the process prints is progress, or the model's own chatter. Neither belongs in the report."""
+    variables = WITHOUT_NPU | {"PYTHONUTF8": "1"}  # torchair reads its own files in the locale's encoding
+    try:
+        report: CheckReport = call_fresh("fxfix.tools.check.worker:answer", [request], None, variables, to_stderr)
+    except NoAnswer as failure:
+        raise failure.error or Error(f"The checking process ended before it had an answer: {failure}") from None
+    return report
