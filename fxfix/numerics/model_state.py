@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -103,11 +104,16 @@ def _containers_of(value: Any) -> list[Any]:
     if isinstance(value, dict | list):
         return [value]
     if isinstance(value, torch.nn.Module):
-        return [vars(value), value._parameters, value._buffers]
+        # Its hooks too: transformers installs some in the first call, and notes that in an attribute.
+        return [vars(value), *(table for name, table in vars(value).items() if name[0] == "_" and _is_table(table))]
     if isinstance(value, torch.optim.Optimizer):
         return [vars(value), value.state]
     is_open = not isinstance(value, types.FunctionType | types.MethodType) and hasattr(value, "__dict__")
     return [vars(value)] if is_open and _parts(value) else []
+
+
+def _is_table(value: Any) -> bool:
+    return type(value) in (dict, OrderedDict)
 
 
 def _read(container: Any) -> list[Any]:

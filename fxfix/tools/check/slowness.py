@@ -30,10 +30,8 @@ def cuts_and_round_trips(events: Sequence[Event], fallbacks: Counter[str]) -> It
 def on_ai_cpu(graphs: Sequence[ge.Graph], family: str | None) -> Iterator[str]:
     found = Counter[tuple[str, str, str | None]]()
     for graph in graphs:
-        by_name = {node.name: node for node in graph.fx.graph.nodes}
         for kernel in (kernel for kernel in graph.kernels if kernel.on_ai_core(family) is False):
-            source = source_line(by_name[kernel.node]) if kernel.node in by_name else None
-            found[kernel.type, ", ".join(dict.fromkeys(kernel.dtypes.values())), source] += 1
+            found[kernel.type, ", ".join(dict.fromkeys(kernel.dtypes.values())), graph.source_of(kernel)] += 1
     for (kind, dtypes, source), times in found.items():
         yield f"{times} x GE's {kind} of {dtypes} runs on the chip's slow AI CPU, if at all{_at(source)}"
 
