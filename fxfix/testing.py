@@ -68,7 +68,9 @@ def assert_fault(fault: Fault, *, rtol: float | None = None, atol: float | None 
     enable = [fault.name, *(cures if all(cure.opt_in for cure in fault.cures) else ())]
     options: dict[str, Any] = dict(faults=[] if fault in catalogue() else [fault], enable=enable)
     for number, example in enumerate(fault.examples, 1):
-        options |= dict(target=example.target, rtol=example.tolerance, atol=example.tolerance)
+        options |= dict(
+            target=example.target, fallback=example.fallback, rtol=example.tolerance, atol=example.tolerance
+        )
         options |= {name: given for name, given in dict(rtol=rtol, atol=atol).items() if given is not None}
         for dynamic in (False, True):
             report = assert_cured(example.function, example.inputs(), dynamic=dynamic, **options)
