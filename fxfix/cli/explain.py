@@ -1,4 +1,4 @@
-"""Name the fault and the cure for each known error in a CANN or Python log.
+"""Name the operator, the limit and the cure for each known error in a CANN or Python log.
 
 The log may be of any size, in UTF-8, GBK or UTF-16, and gzipped. It exits 1 if it finds a known error.
 """
@@ -23,16 +23,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fxfix.tools.entries import CatalogueUnavailable, read_catalogue
+    from fxfix.tools.entries import CatalogueUnavailable, Knowledge, read_knowledge
     from fxfix.tools.explain.explanations import explain
     from fxfix.tools.layout import as_json, paragraphs
 
     with _opened(arguments.log) as stream:
         try:
-            catalogue, notes = read_catalogue(), []
+            knowledge, notes = read_knowledge(), []
         except CatalogueUnavailable as error:
-            catalogue, notes = [], [f"Only the errors that fxfix knows without its catalogue were sought. {error}"]
-        found = explain(stream, catalogue)
+            knowledge = Knowledge()
+            notes = [f"Only the errors that fxfix knows without its catalogue were sought. {error}"]
+        findings = explain(stream, knowledge)
+    found, notes = findings.explanations, [*findings.notes, *notes]
     if arguments.json:
         print(as_json({"explanations": list(map(dataclasses.asdict, found)), "notes": notes}))
     else:

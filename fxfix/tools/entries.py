@@ -40,6 +40,7 @@ class Entry:
     symptoms: list[str]
     example_targets: list[str]
     applies: bool  # to the target that was asked about
+    routes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -85,11 +86,11 @@ def _cure_entries(cures: Iterable["Cure"], every_operator: Sequence[str]) -> lis
 def _family(name: str, operators: Collection[str], lowerings: Sequence[CureEntry]) -> Entry:
     reason = "a route lacks one of these operators, so a lowering or PyTorch's decomposition takes its place"
     cures = [entry for entry in lowerings if any(packet_of(op) in operators for op in entry.operators)]
-    return Entry(name, reason, sorted(operators), ["any route"], [], cures, False, True, [], [], True)
+    return Entry(name, reason, sorted(operators), ["any route"], [], cures, False, True, [], [], True, ["ge"])
 
 
 def _entry(fault: "Fault", target: Target) -> Entry:
-    from fxfix.patterns.fault import Trigger
+    from fxfix.patterns.fault import ROUTES, Trigger
 
     return Entry(
         fault.name,
@@ -103,6 +104,7 @@ def _entry(fault: "Fault", target: Target) -> Entry:
         list(fault.symptoms),
         [example.target for example in fault.examples],
         fault.in_scope(target),
+        [route for route in ROUTES if fault.in_scope(Target(), {route})],
     )
 
 

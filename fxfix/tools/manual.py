@@ -113,7 +113,7 @@ def in_full(entry: Entry, target: Target | None) -> str:
 
 def outside_catalogue(sign: Sign) -> str:
     """For a name that `fxfix explain` prints, but which is no operator's fault."""
-    return f"{sign.name}\n{labelled([('reason', sign.why), ('cure', sign.cure)])}"
+    return f"{sign.name}\n{labelled([('reason', sign.why), ('cure', sign.advice())])}"
 
 
 def cures_in_brief(entry: Entry) -> str:

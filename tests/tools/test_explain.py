@@ -1,5 +1,6 @@
 """`fxfix explain`, on logs as users have them."""
 
+import functools
 import gzip
 import io
 import json
@@ -8,13 +9,11 @@ import re
 import tracemalloc
 
 import pytest
-import torch
 from cann import SYMBOL, write
 from commands import CRASHING_TORCH, fxfix_command
-from support import run_plain
 
 from fxfix.cli import main
-from fxfix.tools.entries import read_catalogue
+from fxfix.tools.entries import Knowledge, read_knowledge
 from fxfix.tools.explain import logs
 from fxfix.tools.explain.explanations import explain
 
@@ -34,50 +33,96 @@ ERRORS = {
     "instance_norm": "[ERROR] OP: INTrainingReduceV2 do tiling failed",
     "shadowed_shape_inference": "Call InferShape for node L2Normalize_1 failed",
     "missing_converter": "RuntimeError: Ascend op converter is not implemented of: mylib.gadget.default",
+    "unregistered_operator": "RuntimeError: No AscendIR MyGadget was found to be registered. Please make sure",
+    "rank": "EZ1001: [PID: 7] 2025-01-01-10:00:00.1 The self tensor cannot be larger than 8 dimensions.",
+    "cpu_fallback": "CAUTION: The operator 'torchvision::nms' is not currently supported on the NPU backend and will",
+    "inductor_kernel_failed": "error: ub overflow, requires 3145728 bits while 1572864 bits available!",
+    "asynchronous_error": "RuntimeError: The Inner error is reported as above. The process exits for this inner error",
 }
 HEALTHY = f"""
 [INFO] GE: Relu6Grad, L2Normalize and AvgPoolV2 are registered; call aclnnUnfoldGrad succeeded
 [WARNING] dlopen libcust_opapi.so failed: libcust_opapi.so: cannot open shared object file
 ImportError: flash_attn.so: undefined symbol: _ZN3c104cuda9SetDeviceEi
-call aclnnUnfoldGrad failed, error code is 207001
+call aclnnUnfoldGrad failed, error code is 161001
+[INFO] HCCL(1,python): HcclCommInitRootInfo success; 207001 tokens, 60 GiB of memory
+While executing %add : [num_users=1] = call_function[target=torch.ops.aten.add.Tensor](args = ())
+    why:   torchair refuses it: torch.ops.aten.roll.default ge_converter is not implemented!
 {LAUNCH}
 """
 LOG = f"开始训练\n\n{POOL}\nBuild graph failed, op type: AvgPoolV2\n"
 
 
-def explained(data, catalogue=()):
-    return explain(io.BytesIO(data if isinstance(data, bytes) else data.encode()), catalogue)
+knowledge = functools.cache(read_knowledge)
+
+
+def explained(data, known=None):
+    return explain(io.BytesIO(data if isinstance(data, bytes) else data.encode()), known or Knowledge()).explanations
 
 
 @pytest.mark.parametrize("name", ERRORS)
 def test_each_error_is_explained_alike_with_and_without_the_catalogue(name):
-    for catalogue in ([], read_catalogue()):
+    for catalogue in (None, knowledge()):
         (found,) = explained(f"step 1\n{ERRORS[name]}", catalogue)
         assert (found.fault, found.first_line, found.lines) == (name, 2, 1) and "fxfix" in found.cure
 
 
 def test_a_healthy_log_has_nothing_to_explain():
-    assert explained(HEALTHY, read_catalogue()) == explained(b"") == explained(random.Random(0).randbytes(9999)) == []
+    assert explained(HEALTHY, knowledge()) == explained(b"") == explained(random.Random(0).randbytes(9999)) == []
 
 
 @pytest.mark.parametrize(
-    ("function", "fault", "operator"),
+    ("log", "fault", "where"),
     [
-        (lambda x: x.amax(0), "reduction_unconverted", "aten.amax.default"),
-        (lambda x: torch.nn.functional.avg_pool3d(x, 2), "avg_pool_unconverted", "aten.avg_pool3d.default"),
-        (lambda x: x.contiguous(memory_format=torch.channels_last), "memory_format", "aten.clone.default"),
-        (lambda x: torch.nn.functional.avg_pool2d(x, 1, 64), "avg_pool_stride", None),
+        ("RuntimeError: NPU out of memory. Tried to allocate 2.00 GiB (NPU 0; 60.97 GiB", "out_of_memory", "npu-smi"),
+        ("NPU function error: call aclnnUnfoldGrad failed, error code is 207001", "out_of_memory", "npu-smi"),
+        ("call aclnnIndex failed, detail:EL0004: Failed to allocate memory.", "out_of_memory", "npu-smi"),
+        ("RuntimeError: HCCL function error: HcclAllReduce, error code is 9", "hccl", "earliest error"),
+        ("EI0006: Getting socket times out. Reason: a remote rank", "hccl", "HCCL_CONNECT_TIMEOUT"),
     ],
 )
-def test_torchairs_real_errors_lead_to_the_fault(function, fault, operator):
-    with pytest.raises(RuntimeError) as raised:
-        run_plain(function, [torch.ones(1, 2, 2, 2)])
-    (found,) = explained(str(raised.value), read_catalogue())
-    assert (found.fault, found.operators) == (fault, [operator] if operator else [])
+def test_memory_and_hccl_are_not_ours(log, fault, where):
+    findings = explain(io.BytesIO(log.encode()), knowledge())
+    (found,) = findings.explanations
+    assert (found.fault, found.ours, findings.notes) == (fault, False, []) and "not ours" in found.why
+    assert where in found.cure and "fxfix" not in found.cure
+
+
+REFUSED = "Tensor self not implemented for DT_COMPLEX64, should be in dtype support list [DT_FLOAT,DT_DOUBLE,]."
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        f"RuntimeError: call aclnnIndex failed, detail:EZ1001: [PID: 7] 2025-01-01-10:00:00.123.456 {REFUSED}",
+        f"[rank3]: RuntimeError: call aclnnIndex failed, error code is 161002\n[rank3]: EZ1001: {REFUSED}",
+        f"[ERROR] OP(7,python):2025 [aclnn_index.cpp:9][NNOP][CheckDtypeValid] OpName:[aclnnIndex_0] {REFUSED}",
+        f"The Inner error is reported as above, and the current working operator name is aclnnIndex.\n"
+        f"Since the operator is called asynchronously, the stacktrace may be inaccurate.\nEZ1001: {REFUSED}",
+    ],
+    ids=["one line", "torchrun", "CANN's log", "asynchronous"],
+)
+def test_the_operator_and_the_limit_are_found_in_each_layout_of_a_refusal(log):
+    (found,) = [found for found in explained(log, knowledge()) if found.fault != "asynchronous_error"]
+    assert (found.fault, found.operators, found.kernels) == ("complex_indexing", ["aten.index"], ["aclnnIndex"])
+    assert found.limits[0].startswith("aclnnIndex takes no complex64") and "fxfix.enable()" in found.cure
+
+
+def test_a_kernel_that_fails_for_no_known_limit_is_named_and_not_claimed():
+    log = "call aclnnConvolution failed, error code is 161002\nEZ1001: expected 3 channels, but got 4"
+    findings = explain(io.BytesIO(log.encode()), knowledge())
+    assert findings.explanations == [] and "aclnnConvolution (called for aten.convolution)" in findings.notes[0]
+
+
+def test_every_lowering_is_named_for_its_operators_refusal():
+    for lowering in knowledge().lowerings:
+        operator = lowering.operators[0]
+        (found,) = explained(f"torch.ops.{operator} ge_converter is not implemented!", knowledge())
+        assert found.operators == [operator] and "fxfix.backend(" in found.cure
+        assert "The lowering `" in found.cure or found.fault in {fault.name for fault in knowledge().faults}
 
 
 def test_a_symptom_that_only_the_catalogue_knows():
-    (found,) = explained("AvgPoolV2 ksize [1, 1, 16, 16] is too large", read_catalogue())
+    (found,) = explained("AvgPoolV2 ksize [1, 1, 16, 16] is too large", knowledge())
     assert found.fault == "avg_pool_kernel" and "window_sums" in found.cure
 
 
@@ -122,7 +167,7 @@ def test_blocks_may_end_anywhere(monkeypatch):
 def test_one_huge_line_is_read_in_little_memory():
     stream = io.BytesIO(b"".join([b"x" * 12_000_000, POOL.encode(), b"y" * 12_000_000]))
     tracemalloc.start()
-    (found,) = explain(stream, [])
+    (found,) = explain(stream, Knowledge()).explanations
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8_000_000 and POOL in found.excerpt and len(found.excerpt) < 500
@@ -137,6 +182,10 @@ def test_a_pattern_never_matches_without_its_fixed_text():
             matched += 1
             assert any(fixed in text.encode() for fixed in logs.fixed_texts(pattern)), (pattern, text)
     assert matched > 500 and logs.fixed_texts(r"Avg\w* stride, x?|b\.c") == [b" stride, ", b"b.c"]
+
+
+def test_every_symptom_has_a_fixed_text_so_that_a_long_log_is_read_quickly():
+    assert [s for fault in knowledge().faults for s in fault.symptoms if b"" in logs.fixed_texts(s)] == []
 
 
 def test_the_five_reports_from_standard_input_where_torch_crashes(tmp_path):

@@ -1,20 +1,23 @@
 """Turn the errors in a log into faults and cures."""
 
+import functools
 import io
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fxfix.tools.entries import Entry
-from fxfix.tools.explain import logs
-from fxfix.tools.explain.signs import MISSING_CONVERTER, SIGNS, USE_FXFIX, Sign
+from fxfix.tools.entries import Knowledge
+from fxfix.tools.explain import logs, refusals
+from fxfix.tools.explain.diagnosis import Signs
+from fxfix.tools.explain.refusals import Refusal
+from fxfix.tools.explain.signs import CPU_FALLBACK, MISSING_CONVERTER, Sign
 from fxfix.tools.layout import count, labelled
-from fxfix.tools.manual import cures_in_brief
 from fxfix.vendors.demangle import both_names
 from fxfix.vendors.loader import advice_for_symbols
 
 _MAX_SUBJECTS = 20
 _EXCERPT = 400
+_COMPILING = re.compile(r"[Dd]ynamo|FakeTensor|fake_tensor")
+_OUR_OWN = re.compile(r"^\W*(rank\d+\W+)?(why|fxfix): ")  # a report's lines quote what fxfix has dealt with
 
 
 @dataclass
@@ -27,68 +30,118 @@ class Explanation:
     lines: int = 0
     operators: list[str] = field(default_factory=list)
     symbols: list[str] = field(default_factory=list)
+    kernels: list[str] = field(default_factory=list)  # of aclnn or GE
+    limits: list[str] = field(default_factory=list)
+    ours: bool = True  # is it of a kind that fxfix deals with?
 
     def __str__(self) -> str:
         where = f"line {self.first_line}" + f", and {count(self.lines - 1, 'more line')}" * (self.lines > 1)
         rows = [
             ("log", self.excerpt),
             ("operator", ", ".join(self.operators)),
+            ("kernel", ", ".join(self.kernels)),
             *(("symbol", both_names(symbol)) for symbol in self.symbols),
+            *(("limit", limit) for limit in self.limits if limit not in self.excerpt),
             ("why", self.why),
-            ("cure", self.cure),
+            ("cure" if self.ours else "look", self.cure),
             ("rebuild", advice_for_symbols(self.symbols) if self.symbols else None),
         ]
         return f"{self.fault} ({where})\n{labelled(rows)}"
 
 
-def explain(stream: io.BufferedIOBase, catalogue: Sequence[Entry]) -> list[Explanation]:
-    """One explanation for each fault that shows in the log, in the order in which they first appear."""
-    own = {sign.name: sign for sign in SIGNS}
-    for_fault = {entry.name: own.get(entry.name) or _sign_of(entry) for entry in catalogue}
-    by_pattern: dict[str, list[Sign]] = {}
-    for sign, patterns in [*((s, s.patterns) for s in SIGNS), *((for_fault[e.name], e.symptoms) for e in catalogue)]:
-        for pattern in patterns:
-            by_pattern.setdefault(pattern, []).append(sign)
-    found: dict[Sign, Explanation] = {}
-    last_line: dict[Sign, int] = {}
-    seen: set[str] = set()
-    for hit in logs.search(stream, [*by_pattern, *(pattern for sign in SIGNS for pattern in sign.in_the_log)]):
-        seen.add(hit.pattern)
+@dataclass
+class Findings:
+    explanations: list[Explanation]  # one for each fault, in the order in which they first appear
+    notes: list[str]  # of kernels that failed for no reason that fxfix knows
+
+
+def explain(stream: io.BufferedIOBase, knowledge: Knowledge) -> Findings:
+    reader = _Reader(Signs(knowledge))
+    for hit in logs.search(stream, reader.patterns):
+        reader.read(hit)
+    return reader.findings()
+
+
+class _Reader:
+    def __init__(self, signs: Signs) -> None:
+        self._signs, self._diagnose = signs, functools.lru_cache(maxsize=256)(signs.of_refusal)
+        self._by_pattern: dict[str, list[Sign]] = {}
+        for sign in signs.all:
+            for pattern in sign.patterns:
+                self._by_pattern.setdefault(pattern, []).append(sign)
+        self.patterns = [*refusals.PATTERNS, *self._by_pattern, *(p for sign in signs.all for p in sign.in_the_log)]
+        self._found: dict[str, tuple[Sign, Explanation]] = {}
+        self._last_line: dict[str, int] = {}
+        self._seen: set[str] = set()
+        self._unknown: dict[str, str] = {}
+
+    def read(self, hit: logs.Hit) -> None:
+        self._seen.add(hit.pattern)
+        line = hit.match.string
+        if _OUR_OWN.match(line):
+            return
+        matching = [sign for sign in self._by_pattern.get(hit.pattern, ()) if re.search(sign.on_the_line, line)]
+        if not matching and hit.pattern not in refusals.PATTERNS:
+            return
+        # The whole message tells apart the faults that share a line of it.
+        before, after = hit.before(), hit.after()
+        refusal = refusals.refusal_at(before, line, after)
+        sign = refusal and self._diagnose(refusal)
+        is_part = refusal and (line.rstrip().endswith(refusal.headline.rstrip()) or hit.pattern in refusals.PATTERNS)
+        if refusal and sign and (is_part or sign in matching or any(refusal.route in each.routes for each in matching)):
+            self._add(sign, hit, self._signs.completed(refusal), refusal.route)
+        elif matching:
+            is_compiling = any(map(_COMPILING.search, (*before, line, *after)))
+            self._add(self._signs.of_match(hit.match, is_compiling) or matching[0], hit, None, "ge" * is_compiling)
+        elif refusal and refusal.kernel and len(self._unknown) < _MAX_SUBJECTS and not self._is_not_ours(refusal):
+            self._unknown.setdefault(refusal.kernel, _unexplained(refusal, hit.line_number))
+
+    def findings(self) -> Findings:
+        found = [e for sign, e in self._found.values() if not sign.in_the_log or self._seen & {*sign.in_the_log}]
+        explained = {kernel for explanation in found for kernel in explanation.kernels}
+        return Findings(found, [note for kernel, note in self._unknown.items() if kernel not in explained])
+
+    def _is_not_ours(self, refusal: Refusal) -> bool:
+        text = f"{refusal.headline}\n{refusal.detail}"
+        return any(re.search(p, text) for sign in self._signs.all if not sign.is_ours for p in sign.patterns)
+
+    def _add(self, sign: Sign, hit: logs.Hit, refusal: Refusal | None, route: str) -> None:
         groups = hit.match.groupdict()
-        operator = (groups.get("operator") or "").replace("::", ".")
-        for sign in by_pattern.get(hit.pattern, []):
-            if not re.search(sign.on_the_line, hit.match.string):
-                continue
-            if sign is MISSING_CONVERTER and (entry := _curing(operator, hit.match, catalogue)):
-                sign = for_fault[entry.name]
-            if sign not in found:
-                found[sign] = Explanation(sign.name, sign.why, sign.cure, hit.line_number, _excerpt(hit.match))
-            found[sign].lines += last_line.get(sign) != hit.line_number
-            last_line[sign] = hit.line_number
-            _note(found[sign].operators, operator)
-            _note(found[sign].symbols, groups.get("symbol"))
-    return [found[sign] for sign in found if not sign.in_the_log or seen.intersection(sign.in_the_log)]
+        operators = refusal.likeliest_operators() if refusal else []
+        operators = operators or [_qualified(name) for name in [groups.get("operator")] if name]
+        if sign.name not in self._found:
+            cure = sign.advice(route if refusal or route in sign.routes else None)
+            new = Explanation(sign.name, sign.why, cure, hit.line_number, _excerpt(hit.match), ours=sign.is_ours)
+            self._found[sign.name] = sign, new
+        explanation = self._found[sign.name][1]
+        explanation.lines += self._last_line.get(sign.name) != hit.line_number
+        self._last_line[sign.name] = hit.line_number
+        for operator in operators or sign.few_operators():
+            if _note(explanation.operators, operator) and sign.why in (MISSING_CONVERTER.why, CPU_FALLBACK.why):
+                remedy = self._signs.remedy(operator)
+                explanation.cure += f" For {operator}: {remedy}" if remedy else ""
+        _note(explanation.kernels, refusal.kernel if refusal else groups.get("kernel"))
+        _note(explanation.symbols, groups.get("symbol"))
+        _note(explanation.limits, refusal.limit() if refusal and not refusal.is_conversion else None)
 
 
-def _sign_of(entry: Entry) -> Sign:
-    use = USE_FXFIX.replace("backend()", f'backend(enable=["{entry.name}"])') if entry.opt_in else USE_FXFIX
-    return Sign(entry.name, entry.symptoms, entry.reason, f"{use} {cures_in_brief(entry)}")
+def _unexplained(refusal: Refusal, line_number: int) -> str:
+    callers = ", ".join(refusal.likeliest_operators())
+    return (
+        f"At line {line_number}, {refusal.kernel}{f' (called for {callers})' * bool(callers)} failed, for no limit "
+        f"that fxfix knows. Try the same call on the CPU: if it fails there too, the arguments are wrong."
+    )
 
 
-def _curing(operator: str, match: re.Match[str], catalogue: Sequence[Entry]) -> Entry | None:
-    """The fault that owns this refusal: by its own symptom, or else by curing the operator when it is refused."""
-    names = {operator, ".".join(operator.split(".")[:2]), f"{operator}.default"}
-    owners = [entry for entry in catalogue if names.intersection(entry.operators)]
-    message = match.string[match.start() : match.end() + _EXCERPT]
-    by_symptom = (entry for entry in owners if any(re.search(symptom, message) for symptom in entry.symptoms))
-    # Older torchair words every refusal alike, so a fault's symptom may not be what the log says.
-    by_reason = (entry for entry in owners if entry.on_refusal or "no converter" in entry.reason)
-    return next(by_symptom, None) or next(by_reason, None)
+def _qualified(operator: str) -> str:
+    return operator.replace("::", ".") if re.search("[.:]", operator) else f"aten.{operator}"
 
 
-def _note(subjects: list[str], subject: str | None) -> None:
-    if subject and subject not in subjects and len(subjects) < _MAX_SUBJECTS:
-        subjects.append(subject)
+def _note(subjects: list[str], subject: str | None) -> bool:
+    if not subject or subject in subjects or len(subjects) >= _MAX_SUBJECTS:
+        return False
+    subjects.append(subject)
+    return True
 
 
 def _excerpt(match: re.Match[str]) -> str:

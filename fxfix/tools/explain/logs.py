@@ -7,7 +7,7 @@ import itertools
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fxfix.errors import Error
 from fxfix.text import decode, wide_encoding
@@ -18,6 +18,7 @@ _COLOUR = re.compile(rb"(?:\x1b|\\x1b|\\u001b|\\033|#033|\^\[)\[[0-9;?]{0,32}[A-
 _WEB_SPACE = "\N{NO-BREAK SPACE}".encode()  # in a log that was copied from a web page
 _NOT_ASCII = bytes(range(128, 256))
 _ARCHIVES = {b"PK\x03\x04": "zip", b"\xfd7zXZ\x00": "xz", b"BZh91AY": "bzip2", b"\x28\xb5\x2f\xfd": "zstd"}
+_NAMED_WORD = re.compile(r"\(\?P<\w+>(\w+)\)(?![?*{])")
 _TOKEN = re.compile(r"\\(?:x..|u....|\d+|.)|\[\^?\]?(?:\\.|[^\]\\])*\]|\{\d*,?\d*\}|.", re.DOTALL)
 
 
@@ -30,6 +31,17 @@ class Hit:
     pattern: str
     line_number: int
     match: re.Match[str]  # on the line, without its colour codes
+    buffer: bytes = field(repr=False)
+    position: int  # in the buffer
+
+    def before(self) -> list[str]:
+        """The lines just above it, as far as they are within reach."""
+        return [decode(line) for line in self.buffer[max(0, self.position - REACH) : self.position + 1].splitlines()][
+            :-1
+        ]
+
+    def after(self) -> list[str]:
+        return [decode(line) for line in self.buffer[self.position : self.position + REACH].splitlines()][1:]
 
 
 def search(stream: io.BufferedIOBase, patterns: Iterable[str]) -> Iterator[Hit]:
@@ -37,29 +49,31 @@ def search(stream: io.BufferedIOBase, patterns: Iterable[str]) -> Iterator[Hit]:
     by_text: dict[bytes, list[re.Pattern[str]]] = {}
     for pattern in dict.fromkeys(patterns):
         for text in fixed_texts(pattern):
-            by_text.setdefault(text, []).append(re.compile(pattern, re.ASCII))
+            by_text.setdefault(text.lower(), []).append(re.compile(pattern, re.ASCII))
     buffer, start, line_number, newline = b"", 0, 1, b""
     for block in itertools.chain(filter(None, _blocks(stream)), [b""]):
         buffer = buffer[:start] + _COLOUR.sub(b"", buffer[start:] + block).replace(_WEB_SPACE, b" ")
         newline = newline or (b"\r" if b"\r" in buffer and b"\n" not in buffer else b"\n")
         end = max(start, len(buffer) - REACH) if block else len(buffer)
-        counted = start
-        places = sorted((position, text) for text in by_text for position in _places(buffer, text, start, end))
+        counted, lowered = start, buffer.lower()
+        places = sorted((position, text) for text in by_text for position in _places(lowered, text, start, end))
         for position, text in places:
             line_number, counted = line_number + buffer.count(newline, counted, position), position
             line = _line_at(buffer, position, text)
             for compiled in by_text[text]:
-                yield from (Hit(compiled.pattern, line_number, match) for match in compiled.finditer(line))
+                yield from (
+                    Hit(compiled.pattern, line_number, match, buffer, position) for match in compiled.finditer(line)
+                )
         line_number += buffer.count(newline, counted, end)
         buffer, start = buffer[max(0, end - REACH) :], min(end, REACH)
 
 
 def fixed_texts(pattern: str) -> Sequence[bytes]:
-    """For each alternative of a pattern, the longest ASCII text that a match must hold. It may be empty."""
-    if re.compile(pattern).flags & (re.IGNORECASE | re.VERBOSE):
+    """For each alternative of a pattern, the longest ASCII text that a match holds, in some case. Or none."""
+    if re.compile(pattern).flags & re.VERBOSE:
         return [b""]
     alternatives, depth = [[""]], 0
-    for token in _TOKEN.findall(pattern):
+    for token in _TOKEN.findall(_NAMED_WORD.sub(r"\1", pattern)):
         runs = alternatives[-1]
         depth += (token == "(") - (token == ")")
         is_plain = re.fullmatch(r"\\[^\w]|[^\\.^$*+?()|\[{]", token) and token.isascii()
@@ -98,7 +112,7 @@ def _line_at(buffer: bytes, position: int, text: bytes) -> str:
     if last - first >= REACH:  # a cut may fall inside a character
         data = data.strip(_NOT_ASCII)
     line = decode(data)
-    return line if text.decode() in line else data.decode("utf-8", "replace")
+    return line if text.decode() in line.lower() else data.decode("utf-8", "replace")
 
 
 def _blocks(stream: io.BufferedIOBase) -> Iterator[bytes]:

@@ -1,0 +1,148 @@
+"""Read one refusal out of the lines around a match: who refused, which operator, and for what limit."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fxfix.limits import aclnn
+from fxfix.target import FAMILIES
+from fxfix.tools.entries import packet_of
+
+_OPERATOR = r"(?:torch\.ops\.)?(?P<operator>\w+(?:(?:\.|::)\w+){0,2})"
+KERNEL = [r"call (?P<kernel>aclnn\w+) failed", r"current working operator name is (?P<kernel>\w+)"]
+GE_BUILD = r"Build graph failed, op type: ?(?P<kernel>\w+)"
+CONVERSION = rf"While executing %.{{0,200}}?target={_OPERATOR}\]"
+NO_CONVERTER = [
+    rf"(?<![\w.]){_OPERATOR} ge_converter is (?:not|only|redundant)",
+    rf"(?<![\w.]){_OPERATOR} have some unprocessed parameters",
+    rf"Ascend op converter is not implemented of: {_OPERATOR}",
+    rf"Failed to auto-generated? converter for {_OPERATOR}",
+    rf"Failed to converter {_OPERATOR} to AscendIR",
+    rf"Unsupported torch op {_OPERATOR}",
+]
+UNREGISTERED = r"No AscendIR (?P<kernel>\w+) was found to be registered"
+DTYPE = r"not implemented for DT_(?P<dtype>\w+)"
+RANK = r"cannot be larger than \d+ dimensions"
+PATTERNS = [*KERNEL, GE_BUILD, CONVERSION, *NO_CONVERTER, UNREGISTERED, DTYPE, RANK]
+
+_NEAR = 6  # lines
+_STARTS_ANOTHER = re.compile(r"\w(Error|Exception|Warning): |Traceback \(most|call aclnn\w+ failed|Build graph failed")
+_BOILERPLATE = re.compile(r"ERR\d{5} |operator is called asynchronously|ASCEND_LAUNCH_BLOCKING|TraceBack \(most")
+_PREFIX = re.compile(r"^\s*\[rank\d+\]: ?")
+# What comes before a message: an exception's type, CANN's error number, a time, or a place in the source.
+_STAMP = re.compile(r".*(?:^[\w.]+: |\wError: |\bE[A-Z0-9]\d{4}\S*: |\d\d:\d\d:\d\d[\d.]* |:\d+\]\S* |PID: ?\d+\] )")
+_DTYPES = {"FLOAT": "float32", "DOUBLE": "float64", "BF16": "bfloat16"}
+_MOST_OPERATORS = 4
+
+
+@dataclass(frozen=True)
+class Refusal:
+    route: str  # "aclnn" or "ge"
+    headline: str  # the line that says what failed
+    detail: str  # what the log says of the cause
+    kernel: str | None = None  # an aclnn kernel, or a GE operator
+    operators: tuple[str, ...] = ()  # PyTorch's: the one that failed, or all that call the kernel
+    is_conversion: bool = False
+
+    @property
+    def dtype(self) -> str | None:
+        found = re.search(DTYPE, self.detail)
+        return _DTYPES.get(found["dtype"], found["dtype"].lower()) if found else None
+
+    def limit(self) -> str | None:
+        """In the log's words. For a dtype, with the chips on which the vendor's tables allow it."""
+        if self.dtype and self.kernel and (parameter := re.search(r"(\w+) not implemented for", self.detail)):
+            if parameter[1] in aclnn.parameters(self.kernel):
+                known = {family: aclnn.dtypes(self.kernel, family).get(parameter[1]) for family in FAMILIES}
+                chips = ", ".join(family for family, taken in known.items() if taken and self.dtype in taken)
+                listed = f" (the vendor lists it for {chips or 'no chip'})" * any(known.values())
+                return f"{self.kernel} takes no {self.dtype} for `{parameter[1]}`{listed}"
+        first = next(iter(self.detail.splitlines()), "")
+        stamp = _STAMP.match(first[:160])
+        return first[stamp.end() if stamp else 0 :].strip()[:300] or None
+
+    def likeliest_operators(self) -> Sequence[str]:
+        """One kernel may serve dozens. Its own name, and that of the C++ function that called it, narrow them."""
+        if self.is_conversion:
+            return self.operators
+        packets = list(dict.fromkeys(map(packet_of, self.operators)))
+        caller = re.search(r"(\w+):\S+\.cpp", self.headline)
+        for hint in (caller[1] if caller else "", (self.kernel or "").removeprefix("aclnn")):
+            if named := [packet for packet in packets if squeezed(packet) == squeezed(hint)]:
+                return [min(named, key=len)]
+        return sorted(packets, key=lambda packet: "._" in packet or packet.endswith("_"))[:_MOST_OPERATORS]
+
+
+def squeezed(name: str) -> str:
+    """Equal for `npu.npu_rms_norm.default` and `NpuRmsNorm`."""
+    return packet_of(name).rpartition(".")[2].replace("_", "").lower()
+
+
+def refusal_at(before: Sequence[str], line: str, after: Sequence[str]) -> Refusal | None:
+    """The refusal that a line is a part of. `before` and `after` are its neighbours, in the log's order."""
+    lines = [_PREFIX.sub("", each) for each in (*before[-_NEAR:], line, *after[: 2 * _NEAR])]
+    here = len(before[-_NEAR:])
+    return (
+        _of_kernel(lines, here) or _of_build(lines, here) or _of_conversion(lines, here) or _of_bare_limit(lines[here])
+    )
+
+
+def _first(patterns: Sequence[str], text: str) -> re.Match[str] | None:
+    return next(filter(None, (re.search(pattern, text) for pattern in patterns)), None)
+
+
+def _of_kernel(lines: Sequence[str], here: int) -> Refusal | None:
+    """torch_npu names the kernel, and CANN's own words follow."""
+    start = here
+    while start >= 0 and not (found := _first(KERNEL, lines[start])):
+        if _STARTS_ANOTHER.search(lines[start]) or not lines[start].strip():
+            return None
+        start -= 1
+    if start < 0 or not found:
+        return None
+    details = [lines[start].partition("detail:")[2]]
+    for following in lines[start + 1 :]:
+        if _STARTS_ANOTHER.search(following) or (not following.strip() and any(details)):
+            break
+        details += [] if _BOILERPLATE.search(following) else [following]
+    if here > start and lines[here] not in details[:_NEAR]:
+        return None
+    return _kernel_refusal(found["kernel"], lines[start], "\n".join(filter(str.strip, details[:_NEAR])))
+
+
+def _kernel_refusal(kernel: str | None, headline: str, detail: str) -> Refusal:
+    kernel = kernel and kernel.removesuffix("GetWorkspaceSize")
+    operators = tuple(name.replace("::", ".") for name in aclnn.operators_for(kernel)) if kernel else ()
+    return Refusal("aclnn", headline, detail, kernel, operators)
+
+
+def _of_build(lines: Sequence[str], here: int) -> Refusal | None:
+    """GE gives its reason, and then the operator's type."""
+    for end in range(here, min(here + 2, len(lines))):
+        if found := re.search(GE_BUILD, lines[end]):
+            reasons = [each for each in lines[max(0, end - 2) : end] if found["kernel"] in each]
+            if end == here or lines[here] in reasons:
+                return Refusal("ge", lines[end], "\n".join(reasons[-1:]), found["kernel"])
+    return None
+
+
+def _of_conversion(lines: Sequence[str], here: int) -> Refusal | None:
+    """A converter raises, and after a blank line FX names the node."""
+    if re.search(CONVERSION, lines[here]):
+        if not any(re.search(r"ERR03\d+ GRAPH|torchair|AscendIR|ge_converter", each) for each in lines):
+            return None  # any FX interpreter says this
+        here = next((index for index in range(here - 1, -1, -1) if lines[index].strip()), here)
+    node = _first([CONVERSION], lines[here + 2]) if here + 2 < len(lines) else None
+    named, unregistered = node or _first(NO_CONVERTER, lines[here]), re.search(UNREGISTERED, lines[here])
+    if not named and not unregistered:
+        return None
+    operators = (named["operator"].replace("::", "."),) if named else ()
+    return Refusal("ge", lines[here], lines[here], unregistered and unregistered["kernel"], operators, True)
+
+
+def _of_bare_limit(line: str) -> Refusal | None:
+    """As in CANN's own log, where the line itself may name the kernel."""
+    if not _first([DTYPE, RANK], line):
+        return None
+    kernel = re.search(r"aclnn[A-Z][A-Za-z0-9]+", line)
+    return _kernel_refusal(kernel and kernel[0], line, line)
