@@ -172,7 +172,12 @@ EVERY_FORM = """
         torch.testing.assert_close(compiled(x.npu()).cpu(), function(x))
 
     check(torch.compile(lambda x: F.avg_pool1d(x, 100), backend="npu", mode="reduce-overhead"))  # named
-    layer = torch.nn.Sequential(torch.nn.AvgPool1d(100))
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return F.avg_pool1d(x, 100)  # module
+
+    layer = Layer()
     layer.compile(backend=torchair.get_npu_backend())
     check(layer)
 
@@ -193,7 +198,7 @@ EVERY_FORM = """
         return torch.view_as_complex(x.view(-1, 2))[torch.arange(3, device=x.device)].real
 
     check(torch.compile(magnitude), magnitude)
-    check(torch.compile(magnitude, backend="npugraph_ex", options={"force_eager": True}), magnitude)
+    check(torch.compile(magnitude, backend="npugraph_ex"), magnitude)
 
     def mine(gm, inputs):
         passed.append("mine")
@@ -204,6 +209,7 @@ EVERY_FORM = """
 """
 
 
+@pytest.mark.npu
 def test_the_reports_run_unedited_and_so_does_every_form_of_compile(folder):
     write(folder / "main.py", POOL + ISTFT + EVERY_FORM)
     done = run("--simulate", "A2:8.3.RC2", "--report", "report.json", "main.py")
@@ -211,7 +217,7 @@ def test_the_reports_run_unedited_and_so_does_every_form_of_compile(folder):
     assert done.stdout.splitlines() == ["the pool is right", "1024 is right", "2048 is right"]
     report = report_in(folder)
     pools = " ".join(event["source"] or "" for event in report["events"] if event["fault"] == "avg_pool_stride")
-    assert all(line in pools for line in ("ceil_mode=True", "# named", "# decorated"))
+    assert all(line in pools for line in ("ceil_mode=True", "# named", "# module", "# decorated"))
     assert sum(event["count"] for event in report["events"] if event["fault"] == "avg_pool_stride") == 5
     indexed = [event for event in report["events"] if event["operator"] == "aten.index.Tensor"]
     assert sum(event["count"] for event in indexed if event["graph"]) == 2
@@ -221,18 +227,15 @@ def test_the_reports_run_unedited_and_so_does_every_form_of_compile(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("program", "printed", "error"),
-    [
-        (ISTFT, "1024 is right\n", "call aclnnUnfoldGrad failed, error code is 561002"),
-        (POOL, "", "AvgPoolV2 stride value 100 is out of supported range [1, 63]"),
-    ],
-    ids=["istft", "pool"],
-)
-def test_with_no_cures_the_reports_fail_as_reported(folder, program, printed, error):
-    write(folder / "main.py", program)
+@pytest.mark.npu
+def test_with_no_cures_the_reports_fail_as_reported(folder):
+    write(folder / "pool.py", POOL)
+    write(folder / "istft.py", ISTFT)
+    write(folder / "main.py", "try:\n    import pool\nfinally:\n    import istft")
     done = run("--simulate", "A2:8.3.RC2", "--plain", "--report", "report.html", "main.py")
-    assert (done.returncode, done.stdout) == (1, printed) and error in done.stderr
+    assert (done.returncode, done.stdout) == (1, "1024 is right\n")
+    assert "AvgPoolV2 stride value 100 is out of supported range [1, 63]" in done.stderr
+    assert "call aclnnUnfoldGrad failed, error code is 561002" in done.stderr
     assert "fxfix cured nothing" in (folder / "report.html").read_text()
 
 
@@ -256,6 +259,7 @@ WORKERS = """
 
 
 @pytest.mark.slow
+@pytest.mark.npu
 def test_torchrun_and_its_workers_children_share_one_report(folder):
     write(folder / "main.py", WORKERS)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "main.py"]

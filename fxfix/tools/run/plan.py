@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ class Plan:
     plain: bool = False
     report: str | None = None
     options: dict[str, Any] = field(default_factory=dict)  # those of fxfix.backend
+    folder: str = field(default_factory=os.getcwd)  # where the run began
 
     def encode(self, program_pid: int) -> str:
         """`sitecustomize` needs the first two fields, and should not have to import json for them."""

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -61,7 +62,7 @@ def _summary(plan: Plan, merged: Merged) -> str:
         kinds[event.kind] += event.count
     counts = ", ".join(f"{number} {kind}" for kind, number in kinds.items()) or "nothing changed"
     processes = f", in {merged.processes} processes" if merged.processes > 1 else ""
-    rows = [_row(events) for events in alike.values()]
+    rows = [_row(events, plan.folder) for events in alike.values()]
     lines = [f"fxfix run{f' for target {report.target}' if report.target else ''}{processes}: {counts}"]
     lines += [columns(rows[:_MAX_ROWS])] * bool(rows)
     if len(rows) > _MAX_ROWS:
@@ -69,9 +70,9 @@ def _summary(plan: Plan, merged: Merged) -> str:
     return "\n".join([*lines, *report.notes])
 
 
-def _row(alike: list[Event]) -> tuple[str, ...]:
+def _row(alike: list[Event], folder: str) -> tuple[str, ...]:
     event, sources = alike[0], list(dict.fromkeys(filter(None, (each.caller or each.source for each in alike))))
-    where = sources[0].partition(": ")[0] if sources else ""
+    where = sources[0].partition(": ")[0].removeprefix(folder + os.sep) if sources else ""
     others = f" and {count(len(sources) - 1, 'other line')}" if len(sources) > 1 else ""
     total = sum(each.count for each in alike)
     return f"  {event.kind}", f"{event.operator} x{total}", event.fault or event.cure or "", where + others
