@@ -46,7 +46,8 @@ def cases_of(name, options):
     """The operator's samples, in an order that the seed picks. Of those that differ only in values, one is kept."""
     info, chance = OPERATORS[name], random.Random(f"{options.seed} {name}")
     torch.manual_seed(options.seed)
-    samples = info.sample_inputs("cpu", getattr(torch, options.dtype), requires_grad=options.backward, set_seed=False)
+    # Not `sample_inputs`, which first searches the stack for a test, and that takes longer than a compile.
+    samples = info.sample_inputs_func(info, "cpu", getattr(torch, options.dtype), options.backward)
     cases = [Case(str(n), info.op, (sample.input, *sample.args), sample.kwargs) for n, sample in enumerate(samples)]
     if options.mixed:
         cases = list(filter(None, (with_second_dtype(case, chance.choice) for case in cases)))
