@@ -136,7 +136,8 @@ def recorded(family, dtype, most):
             torch.manual_seed(0)
             trains = dtype == torch.float32 and info.supports_autograd and family != "tensor_lists"
             extra = {"num_input_tensors": [2]} if family == "tensor_lists" else {}
-            samples = list(info.sample_inputs("cpu", dtype, requires_grad=trains, set_seed=False, **extra))
+            # Not `sample_inputs`, which walks the Python stack for each entry.
+            samples = list(info.sample_inputs_func(info, "cpu", dtype, trains, **extra))
             for sample in random.Random(name).sample(samples, min(most, len(samples))):
                 sample.kwargs.pop("disable_fastpath", None)
                 with recorder, contextlib.suppress(RuntimeError, TypeError):  # an error of a lowered call is recorded
@@ -147,7 +148,7 @@ def recorded(family, dtype, most):
 def recorded_errors(family):
     recorder = Recorder(family)
     for info in entries(family).values():
-        cases = list(info.error_inputs("cpu")) if info.error_inputs_func else []
+        cases = list(info.error_inputs_func(info, "cpu")) if info.error_inputs_func else []
         small = [case for case in cases if getattr(case.sample_input.input, "nbytes", 0) < 10_000]
         for case in random.Random(0).sample(small, min(12, len(small))):
             with recorder, contextlib.suppress(case.error_type):

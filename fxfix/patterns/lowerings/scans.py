@@ -17,7 +17,7 @@ from fxfix.patterns.algorithms.scans import (
     split_multiplier,
     times_power,
 )
-from fxfix.patterns.fault import Call
+from fxfix.patterns.fault import Call, Decline
 from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, is_integral, is_static, pad_axis, widened
 
@@ -88,4 +88,6 @@ def extreme_by_doubling(x: Tensor, dim: int, call: Call) -> Parts:
 @lowering(aten.logcumsumexp.default, aten._logcumsumexp.default)
 def logcumsumexp_by_doubling(x: Tensor, dim: int) -> Tensor:
     """Take `logaddexp` with the total 1, 2, 4, ... places back."""
+    if x.is_complex():
+        raise Decline("regrouped, a complex logarithm may land on another branch")
     return scan(lambda earlier, later: [torch.logaddexp(earlier[0], later[0])], [widened(x)], dim)[0].to(x.dtype)

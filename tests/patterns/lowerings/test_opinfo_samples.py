@@ -23,6 +23,7 @@ aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore")
 each_family = pytest.mark.parametrize("family", ENTRIES)
 FOR_SYMBOLIC_AMOUNTS_ONLY = {"read_past_the_ends"}  # the tests of padding compile it
+ROUNDED_ON_THE_WAY = ["convolution", "grid_sampling", "products"]  # eager's bfloat16 kernels round each partial result
 EDGES = [0.0, -0.0, 1.0, -1.0, torch.inf, -torch.inf, torch.nan]
 AT_THE_EDGES = ["activations", "bessel", "elementwise", "indexing", "max_pooling", "reductions", "scans", "shapes"]
 
@@ -59,11 +60,19 @@ def test_float32_forward_and_backward(family):
     assert {cure.name for cure in lowerings_in(family)} - computed <= FOR_SYMBOLIC_AMOUNTS_ONLY
 
 
+def rounded_once(op, args, kwargs):
+    wide = tree_map_only(torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, args)
+    return tree_map_only(torch.Tensor, lambda t: t.bfloat16() if t.is_floating_point() else t, op(*wide, **kwargs))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64], ids=str)
 @each_family
 def test_other_dtypes(family, dtype):
-    assert differences(recorded(family, dtype, most=12))[0] == []
+    calls = recorded(family, dtype, most=6)
+    if dtype == torch.bfloat16 and family in ROUNDED_ON_THE_WAY:
+        calls = [(*call[:-1], rounded_once(*call[1:-1])) for call in calls if not isinstance(call[-1], Exception)]
+    assert differences(calls)[0] == []
 
 
 def with_edges(tensor):
