@@ -20,7 +20,7 @@ _GENERATED = ("<frozen", "<string>", "<eval_with_key")
 _PYTHON = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts"))
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _VENDOR = re.compile(r"[\\/]torch_npu[\\/]")
-_DYNAMO_ROOT = re.compile(r"^[LG]\['self'\]\.?|^[LG]\['(\w+)'\]")
+_DYNAMO_ROOT = re.compile(r"^L\['(?:self'\]|args'\]\[0\])|^[LG]\['(\w+)'\]")
 _MODULE_TABLE = re.compile(r"\.?_modules\['([^']+)'\]")
 
 

@@ -7,10 +7,13 @@ from fxfix.patterns import catalogue, matching
 from fxfix.patterns.fault import ACLNN, GE, Trigger
 from fxfix.target import Target
 
+# A compile never meets these. faults/test_fused_limits.py runs their examples under `fxfix.enable()`.
+ONLY_IN_EAGER = {"attention_strides", "attention_broadcast", "recurrent_options", "quant_matmul_batch"}
 EXAMPLES = [
     pytest.param(fault, example, id=f"{fault.name}-{number}")
     for fault in catalogue()
     for number, example in enumerate(fault.examples)
+    if fault.name not in ONLY_IN_EAGER
 ]
 
 

@@ -208,8 +208,7 @@ class Comparison:
             return
         say("trying plain torchair")
         with torch.no_grad():
-            refused, outcome.wrong = plain.run_cured_nodes(attempt.backend, attempt.device)
-        outcome.refused = [*(outcome.refused or ()), *refused]
+            outcome.wrong = plain.nodes_that_go_wrong(attempt.backend, attempt.device)
         if outcome.refused or outcome.wrong or outcome.failure or attempt.cpu_only_operators:
             return
         # Each node is right alone. Some faults take several nodes, or the model's own values.
@@ -219,7 +218,8 @@ class Comparison:
             with ge.watch(cpu_random=True, compare=True) as graphs:
                 verdicts = [_verdict(reference, reference.run(compiled, attempt.device)) for reference in references]
         except Exception as error:
-            outcome.refused = [Refusal("the whole model", explained(getattr(error, "inner_exception", error)), None)]
+            cause = explained(getattr(error, "inner_exception", error))
+            outcome.wrong = [Refusal("the whole model", f"it fails: {cause}", None)]
             return
         if problem := next(filter(None, (verdict.problem for verdict in verdicts)), None):
             parting = next((graph.parting for graph in graphs if graph.parting), None)

@@ -1,15 +1,15 @@
 """What torchair would do with no fxfix: the nodes that it refuses, and those that it gets wrong."""
 
 import importlib
+import operator
 import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fxfix import report
 from fxfix.errors import first_line
@@ -37,38 +37,38 @@ def refused_nodes(backend: WatchingBackend) -> list[Refusal]:
     return [Refusal(name, reason, source) for name, source, reason in refused]
 
 
-def run_cured_nodes(backend: WatchingBackend, device: str) -> tuple[list[Refusal], list[Refusal]]:
-    """Run each node that met a fault alone, uncured and on random values. Returns those refused, and those wrong."""
+def nodes_that_go_wrong(backend: WatchingBackend, device: str) -> list[Refusal]:
+    """Run each node that met a fault, and is not refused outright, alone: uncured, and on random values."""
     cured = {(e.operator, e.source) for e in backend.report.events if e.fault and not e.operator.startswith(CPU_ONLY)}
     operators = {name for name, _ in cured}
-    refused, wrong, known = list[Refusal](), list[Refusal](), dict[Hashable, tuple[str | None, str | None]]()
+    wrong, known = list[Refusal](), dict[Hashable, str | None]()
     for graph, node in backend.nodes():
         if str(node.target) not in operators or node in graph.refusals or name_and_line(node) not in cured:
             continue
-        name, source = name_and_line(node)
         if (key := (node.target, signature(nodes.values_of(node)), used_outputs(node))) not in known:
             known[key] = _run_alone(node, device)
-        for found, reason in zip((refused, wrong), known[key], strict=True):
-            found += [Refusal(name, reason, source)] if reason else []
-    return refused, wrong
+        if reason := known[key]:
+            name, source = name_and_line(node)
+            wrong.append(Refusal(name, reason, source))
+    return wrong
 
 
-def _run_alone(node: Node, device: str) -> tuple[str | None, str | None]:
+def _run_alone(node: Node, device: str) -> str | None:
     if nodes.is_random(node):
-        return None, None
-    function, inputs = _one_call(node, device)
+        return None
+    function, inputs = _one_call(node)
+    torch._dynamo.reset()  # such functions all pass through one frame of the module's, which has a limit of compiles
     if not (reference := _reference(function, inputs, device)):
-        return None, None
-    torch._dynamo.reset_code(function.__code__)
+        return None
     try:
         with ge.watch() as graphs:
             actual = reference.run(torch.compile(function, backend=plain_backend(), dynamic=False), device)
     except Exception as error:
-        return first_line(getattr(error, "inner_exception", error)), None
-    if _READS_SAVED.search(str(node.target)) or any(graph.note for graph in graphs):
-        return None, None
+        return f"it fails: {first_line(getattr(error, 'inner_exception', error))}"
+    if _READS_SAVED.search(str(node.target)) or not graphs or any(graph.note for graph in graphs):
+        return None
     problem = reference.judge(actual).problem
-    return None, problem and f"on random values, its {problem}"
+    return problem and f"on random values, its {problem}"
 
 
 def _reference(function: Callable[..., Any], inputs: list[Tensor], device: str) -> Reference | None:
@@ -80,20 +80,25 @@ def _reference(function: Callable[..., Any], inputs: list[Tensor], device: str) 
     return None
 
 
-def _one_call(node: Node, device: str) -> tuple[Callable[..., Any], list[Tensor]]:
+def _one_call(node: Node) -> tuple[GraphModule, list[Tensor]]:
     """The node as a function of its tensors, which returns the outputs that the model reads."""
+    graph, inputs = Graph(), list[Tensor]()
+
+    def as_input(value: Any) -> Any:
+        if not isinstance(value := _concrete(value), Tensor):
+            return value
+        inputs.append(value)
+        return graph.placeholder(f"input{len(inputs)}")
+
     op: Any = node.target
-    values, structure = tree_flatten(map_aggregate(nodes.values_of(node), _concrete))
-    places, used = [index for index, value in enumerate(values) if isinstance(value, Tensor)], used_outputs(node)
-    inputs, constants = [values[place] for place in places], [None if isinstance(v, Tensor) else v for v in values]
-
-    def function(*tensors: Tensor) -> Any:
-        given = dict(zip(places, tensors))  # noqa: B905 (dynamo before 2.8 does not trace strict=)
-        args, kwargs = tree_unflatten([given.get(index, value) for index, value in enumerate(constants)], structure)
-        results = op(*args, **kwargs)
-        return results if isinstance(results, Tensor) else [r for r, is_used in zip(results, used) if is_used]  # noqa: B905
-
-    return function, inputs
+    args, kwargs = map_aggregate(nodes.values_of(node), as_input)
+    result = graph.call_function(op, tuple(args), dict(kwargs))
+    if isinstance(nodes.value_of(node), Tensor):
+        graph.output(result)
+    else:
+        used = [index for index, is_used in enumerate(used_outputs(node)) if is_used]
+        graph.output([graph.call_function(operator.getitem, (result, index)) for index in used])
+    return GraphModule(torch.nn.Module(), graph), inputs
 
 
 def _concrete(value: Any) -> Any:

@@ -109,8 +109,9 @@ class CheckReport(Report):
                 else f"FAILED: {self.failure}"
             )
         doubts = []
-        if self._has_eager_work() and outcome.share_in_graphs is not None:
-            doubts.append(f"only {percent(outcome.share_in_graphs)} of its work ran in graphs")
+        share, has_left = outcome.share_in_graphs, any(left_the_graph(e.kind, e.reason) for e in self.events)
+        if share is not None and share < 1 and (has_left or self._has_eager_work()):
+            doubts.append(f"{percent(1 - share)} of its work ran outside the graphs")
         if self.difference is None:
             doubts.append("no numbers were compared")
         elif outcome.uncompared:
@@ -157,7 +158,7 @@ class CheckReport(Report):
         lines = [f"Plain torchair: {count(len(self.refused), 'node')} refused.", *_by_node(self.refused)]
         if outcome.wrong:
             lines += [
-                f"Plain torchair: {count(len(outcome.wrong), 'node')} computed wrongly.",
+                f"Plain torchair: {count(len(outcome.wrong), 'node')} found to go wrong when run.",
                 *_by_node(outcome.wrong),
             ]
         return lines

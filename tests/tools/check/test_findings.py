@@ -34,12 +34,13 @@ class Broken(nn.Module):
 
 @pytest.mark.npu
 def test_plain_torchair_is_shown_to_refuse_one_node_and_to_get_another_wrong():
-    report = checked(lambda x: (F.avg_pool1d(x, 100), x.std(-1)), torch.randn(1, 2, 300))
+    report = checked(lambda x: (F.avg_pool1d(x, 100), x.std()), torch.randn(1, 2, 300))
     assert report.ok and report.device == "npu" and report.share_in_graphs == 1
     assert [node.operator for node in (*report.refused, *report.wrong)] == [
         "aten.avg_pool2d.default",
         "aten.std.correction",
     ]
+    assert "differs from eager's" in report.wrong[0].reason
     lines = str(report).splitlines()
     assert lines[0] == "PASSED: with fxfix the model compiles and gives eager's numbers." and lines[1].startswith(
         "Next"
