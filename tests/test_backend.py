@@ -133,7 +133,8 @@ def test_graph_capture_takes_the_aclnn_route(torchair, monkeypatch):
 
 
 def test_a_missing_compiler_or_a_moved_hook_is_a_clear_error(torchair, monkeypatch):
-    with pytest.raises(fxfix.Error, match="npugraph_ex is not installed"):
+    monkeypatch.setitem(sys.modules, "npugraph_ex", None)
+    with pytest.raises(fxfix.Error, match="Could not import npugraph_ex, which comes with torch_npu"):
         run(pool, [signal()], compiler="npugraph_ex")
     monkeypatch.setitem(sys.modules, "torchair.npu_fx_compiler", types.ModuleType("npu_fx_compiler"))
     with pytest.raises(fxfix.Error, match="npu_fx_compiler.get_compiler, which this version does not have"):

@@ -134,7 +134,7 @@ def test_adaptive_pools_take_symbolic_sizes():
 
     inputs = [[torch.randn(2, 5, length, requires_grad=True)] for length in (17, 20, 9, 30)]
     with pytest.raises(Exception, match="output_size"):
-        run_plain(pools, inputs[0], dynamic=True)
+        run_plain(pools, inputs[0], dynamic=True, device="cpu")  # on an NPU it fails sooner, in dynamo
     baseline = run(pools, *inputs, dynamic=True, compiler="eager").dynamo_graphs
     assert run(pools, *inputs, dynamic=True).dynamo_graphs == baseline
 
