@@ -21,6 +21,7 @@ from fxfix.patterns.algorithms.convolution_parts import (
     modest_parts,
 )
 from fxfix.patterns.calls import lowers_without
+from fxfix.patterns.converted import lowers_with
 from fxfix.patterns.fault import (
     ACLNN,
     BEFORE_A5,
@@ -156,6 +157,19 @@ CONV_TRANSPOSED_3D_FLOAT32 = Fault(
     applies=Scope(routes={GE}, families=BEFORE_A5),
     evidence=_PROTOTYPE,
     examples=[Example(F.conv_transpose3d, lambda: _plain((1, 2, 3, 4, 5), (2, 3, 2, 2, 2)))],
+)
+
+CONV_TRANSPOSED_3D_FILTER = Fault(
+    "conv_transposed_3d_filter_size",
+    op=_BACKWARD,
+    when=lambda weight, transposed, output_mask: transposed and weight.dim() == 5 and output_mask[1],
+    mended=lambda call: lowers_with(call, "Shape") or lowers_without(call, "Conv3DBackpropFilter"),
+    reason="the converter gives Conv3DBackpropFilter the size of a transposed filter in int64, and it takes int32",
+    applies=Scope(routes={GE}),
+    evidence=[ReadInSource("torchair, ge_converter/aten/convolution_backward.py"), _PROTOTYPE],
+    examples=[
+        Example(F.conv_transpose3d, lambda: [x.requires_grad_() for x in _plain((1, 2, 3, 4, 5), (2, 3, 2, 2, 2))])
+    ],
 )
 
 CONV_EAGER = Fault(
@@ -313,6 +327,21 @@ def as_input_gradient(x: Tensor, weight: Tensor, bias: Tensor | None, **settings
     settings |= {"transposed": False, "output_padding": [0] * 3, "output_mask": [True, False, False]}
     result = aten.convolution_backward(x, like, weight, None, **settings)[0]
     return result if bias is None else result + along(bias, 1, result.dim())
+
+
+@CONV_TRANSPOSED_3D_FILTER.cure
+def swap_input_and_gradient(
+    grad_output: Tensor, x: Tensor, weight: Tensor, output_mask: list[bool], **settings: Any
+) -> Any:
+    """Take the filter's gradient of the plain convolution that leads from the result back to the input."""
+    if any(map(operator.ge, settings["output_padding"], settings["stride"])):
+        raise Decline("the plain convolution is longer than the input")
+    wants_x, _, wants_bias = output_mask
+    plain = settings | {"transposed": False, "output_padding": [0] * 3, "bias_sizes": None}
+    of_weight = aten.convolution_backward(x, grad_output, weight, **plain, output_mask=[False, True, False])[1]
+    del plain["bias_sizes"]
+    of_x = aten.convolution(grad_output, weight, None, **plain) if wants_x else None
+    return of_x, of_weight, bias_gradient(grad_output) if wants_bias else None
 
 
 @CONV_BACKWARD_EMPTY.cure

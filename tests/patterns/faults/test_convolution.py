@@ -100,7 +100,9 @@ def test_any_arguments_equal_eager_in_one_ge_graph(seed):
 
 @pytest.mark.parametrize("seed", range(100, 108))
 def test_any_arguments_end_within_the_bounds_of_both_routes(seed):
-    assert run(*random_convolution(seed), compiler=checking, **EXACT).faults
+    result = run(*random_convolution(seed), compiler=checking, whole=False, **EXACT)
+    left = [event for event in result.report.events if event.kind in ("outside", "cpu")]
+    assert result.faults and all("needs a temporary" in event.action for event in left)  # padding can dwarf an input
 
 
 @pytest.mark.parametrize(
@@ -180,10 +182,17 @@ def test_an_eager_gradient_has_stricter_limits_than_its_forward(target, faults):
 
 
 def test_a_transposed_3d_convolution_reaches_ge_without_bias_or_output_padding():
+    layer = nn.ConvTranspose3d(2, 4, 3, 2, 1, (1, 0, 1), groups=2).half()
+    result = run(layer, [torch.randn(2, 2, 3, 4, 3).half()], rtol=1e-2, atol=1e-1)
+    ops = [op for op in result.graphs[0].ge if op.type == "Conv3DTranspose"]
+    assert not any(any(op.attrs["output_padding"]) or len(list(filter(None, op.inputs))) > 3 for op in ops)
+    assert "conv_transposed_3d" in result.faults
+
+
+def test_a_transposed_3d_convolution_trains_in_float32():
     layer = nn.ConvTranspose3d(2, 4, 3, 2, 1, (1, 0, 1), groups=2)
     result = run(layer, [torch.randn(2, 2, 3, 4, 3, requires_grad=True)], rtol=1e-4, atol=1e-4)
-    (op,) = [op for op in result.graphs[0].ge if op.type == "Conv3DTranspose"]
-    assert not any(op.attrs["output_padding"]) and len(list(filter(None, op.inputs))) == 3
+    assert "Conv3DTranspose" not in result.ge_types and "conv_transposed_3d_filter_size" in result.faults
 
 
 @pytest.mark.parametrize(

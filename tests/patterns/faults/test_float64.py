@@ -23,7 +23,9 @@ def doubles_in(result):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_reported_rotary_frequencies_go_to_the_cpu(dynamic):
     result = run(rotary, [torch.randn(16, 8, requires_grad=True)], dynamic=dynamic, whole=False)
-    assert kinds(result) == {("cpu", "float64")}
+    # On an NPU the gradient of the repeat is an operator of torch_npu's, which the CPU does not have.
+    assert kinds(result) - {("outside", None)} == {("cpu", "float64")}
+    assert all(event.operator.startswith("npu.") for event in result.report.events if event.kind == "outside")
     assert result.graphs and not doubles_in(result)
 
 
