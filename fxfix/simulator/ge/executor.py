@@ -27,9 +27,9 @@ class Executor:
     @property
     def family(self) -> str | None:
         """Whose bounds apply."""
-        own = self.graph.family if self.graph else self.chip.family
-        asked = [watcher.family for watcher in WATCHERS if watcher.family and not self.chip.memory]
-        return asked[-1] if asked else own
+        if not self.graph or self.graph.is_on_npu:
+            return self.chip.family
+        return next((watcher.family for watcher in reversed(WATCHERS) if watcher.family), self.graph.family)
 
     def load(
         self, serialized: bytes, options: Mapping[str, str], placements: Sequence[int], dtypes: Sequence[int], kind: int

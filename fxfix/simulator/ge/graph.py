@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from fxfix.graph.source import source_line
 from fxfix.simulator.ge.parting import Parting
@@ -21,7 +23,7 @@ class Graph:
     fx: GraphModule  # as torchair was given it
     example_inputs: Sequence[Any] = field(repr=False)
     definition: Any = field(repr=False)  # torchair's own GeGraph
-    family: str | None  # whose bounds it must keep
+    family: str | None  # whose bounds it must keep, if it is not on the NPU
     listener: Callable[[str], None] | None = None
     note: str | None = None  # set if its numbers come from the ATen graph, and not from GE's
     doubts: set[str] = field(default_factory=set)  # where the vendor's documents are silent, and it was let pass
@@ -31,6 +33,12 @@ class Graph:
     @cached_property
     def ge(self) -> Sequence[Operator]:
         return operators_of(self.definition)
+
+    @cached_property
+    def is_on_npu(self) -> bool:
+        """If not, its CPU tensors stand for those of whichever chip is asked for."""
+        values = tree_leaves([self.example_inputs, *(node.meta.get("val") for node in self.fx.graph.nodes)])
+        return any(isinstance(value, Tensor) and value.device.type == "npu" for value in values)
 
     def source_of(self, kernel: Kernel) -> str | None:
         """The user's line."""

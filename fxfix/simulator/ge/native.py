@@ -65,9 +65,7 @@ def attach(compiled: Any, family: str | None, listener: Callable[[str], None]) -
     """
     executor = getattr(getattr(getattr(compiled, "runner", None), "graph", None), "_executor", None)
     if isinstance(executor, Executor) and executor.graph:
-        executor.graph.listener = listener
-        if not executor.chip.memory:
-            executor.graph.family = family
+        executor.graph.family, executor.graph.listener = family, listener
 
 
 @functools.cache
