@@ -52,6 +52,14 @@ def refusal(kernel: str, arguments: Sequence[Any], target: Target) -> Refusal | 
     return next(filter(None, (rule(SimpleNamespace(**named), target) for rule in _rules.get(kernel, ()))), None)
 
 
+def assignment_through_a_mask(family: str | None) -> Refusal | None:
+    """Asked of the operator, as torch_npu turns the mask into positions before its kernel sees it.
+
+    https://github.com/Ascend/pytorch/issues/153, where it stops the device, and the page of aclnnIndexPutImpl.
+    """
+    return _invalid(f"Assigning through a mask is not supported on a {family}.") if family in ("310P", "310B") else None
+
+
 def tensors_in(argument: Any) -> Iterator[Tensor]:
     if isinstance(argument, Tensor):
         yield argument
@@ -153,16 +161,6 @@ def _max_pool_mask(call: Any, target: Target) -> Refusal | None:
         f"Tensor indices not implemented for {_cann_name(call.indices.dtype)}, should be in dtype support list "
         "[DT_INT8,]: it must be the mask of the forward kernel."
     )
-
-
-@_rule("aclnnIndexPutImpl")
-def _assignment_through_a_mask(call: Any, target: Target) -> Refusal | None:
-    """https://github.com/Ascend/pytorch/issues/153, where it stops the device."""
-    if target.family in ("310P", "310B") and any(index.dtype == "bool" for index in tensors_in(call.indices)):
-        return _invalid(
-            "Tensor indices not implemented for DT_BOOL, should be in dtype support list [DT_INT32,DT_INT64,]."
-        )
-    return None
 
 
 @_rule("aclnnForeachNorm")

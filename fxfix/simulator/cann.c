@@ -260,11 +260,14 @@ int aclDestroyTensorList(argument *handle) { return destroy(handle); }
 OPAQUE(aclCreateScalar) OPAQUE(aclCreateScalarList) OPAQUE(aclCreateFloatArray) OPAQUE(aclCreateBoolArray)
 OPAQUE(aclCreateTensorDesc) OPAQUE(aclCreateDataBuffer) OPAQUE(aclopCreateAttr)
 
-/* torch_npu asks for the size of a result that depends on values. It gets the largest, and Python trims it. */
+/* torch_npu asks for the size of a result that depends on values. Python knows the last axis where that counts the
+ * true elements of a mask. Else torch_npu gets the largest size, and Python trims the result. */
 int aclGetViewShape(argument *tensor, int64_t **sizes, uint64_t *rank) {
     *rank = tensor->count;
     *sizes = memcpy(malloc((*rank + 1) * sizeof **sizes), tensor->sizes, *rank * sizeof **sizes);
-    return on_call ? on_call("") : 0;
+    int count = on_call ? on_call("") : -1;
+    if (count >= 0 && *rank && count <= (*sizes)[*rank - 1]) (*sizes)[*rank - 1] = count;
+    return 0;
 }
 
 /* Kernels */

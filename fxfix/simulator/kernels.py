@@ -14,6 +14,7 @@ import torch
 
 from fxfix.limits import aclnn, refusals
 from fxfix.limits.refusals import Refusal, Tensor
+from fxfix.simulator.memory import on_host
 from fxfix.target import Target
 
 CPU_FALLBACK = "torch_npu's CPU fallback"
@@ -59,11 +60,21 @@ class Watch:
 class Running:
     """An operator inside torch_npu's code. It lacks values from when it first calls a kernel, which computes none."""
 
-    __slots__ = ("copied_to_host", "lacks_values", "name", "originals", "refusal", "sized_by_values", "written")
+    __slots__ = (
+        "copied_to_host",
+        "lacks_values",
+        "masks",
+        "name",
+        "originals",
+        "refusal",
+        "sized_by_values",
+        "written",
+    )
 
     def __init__(self, name: str, written: Sequence[torch.Tensor] = (), *, lacks_values: bool) -> None:
         self.name, self.written, self.lacks_values = name, written, lacks_values
         self.sized_by_values = self.copied_to_host = False
+        self.masks: list[torch.Tensor] = []  # among its indices, which torch_npu turns into positions, in order
         self.originals: list[torch.Tensor] | None = None  # `written`, before any other operator wrote to it
         self.refusal: Refusal | None = None  # by a limit that is stated for the operator, and not for its kernel
 
@@ -129,9 +140,11 @@ def callback(library: ctypes.CDLL, target: Target) -> Any:
         try:
             running = thread.running
             if not description:  # torch_npu has asked for the size of a result
+                if running and running.masks:
+                    return int(on_host(running.masks.pop(0)).count_nonzero())
                 if running:
                     running.sized_by_values = True
-                return 0
+                return -1
             kernel, arguments, refusal = judge(description, aclnn.revision)
             if running:
                 running.lacks_values, refusal = True, running.refusal or refusal

@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from fxfix.limits import fused
+from fxfix.limits import fused, refusals
 from fxfix.simulator import capture, kernels, values
 from fxfix.simulator.computing import COMPOSITE, Args, Computation, Kwargs, PlainDispatch, has_kernel
 from fxfix.simulator.kernels import CPU_FALLBACK, KernelCall, Running, thread
@@ -31,6 +31,8 @@ _NEEDS_NO_VALUES = re.compile(
 )
 _OVERWRITES = ("aten::copy_", "aten::fill_", "aten::zero_")
 _READS = ("aten::_local_scalar_dense", "aten::equal", "aten::allclose")
+_INDEXING = ("aten::index", "aten::_index_put_impl_")
+_MASKS = (torch.bool, torch.uint8)
 _TRACED = (FakeTensor, FunctionalTensor)
 
 
@@ -45,6 +47,7 @@ class _Kernel:
         self._op, self._family = op, family
         self._falls_back = not has_kernel(op.name(), _NPU, *COMPOSITE)
         self._original = torch.library.get_kernel(op, _NPU)
+        self._is_indexing = op._schema.name in _INDEXING
         self._overwrites = op._schema.name in _OVERWRITES
 
     @functools.cached_property
@@ -96,6 +99,10 @@ class _Kernel:
         written, boxed = computation.written(args, kwargs), computation.boxed(args)
         # A boxed number may have been rounded, so nothing that is computed from it counts.
         running = Running(name, () if self._overwrites else written, lacks_values=boxed is not args)
+        if self._is_indexing:
+            running.masks = [index for index in args[1] if index is not None and index.dtype in _MASKS]
+            if running.masks and written:
+                running.refusal = refusals.assignment_through_a_mask(self._family)
         is_custom = self._op.namespace == "npu"
         if is_custom and fused.concerns(self._op._schema.name):
             defaults = {each.name: each.default_value for each in self._op._schema.arguments}
@@ -106,6 +113,10 @@ class _Kernel:
             result = self._run(running, keys, boxed, kwargs)
         except _ValuesNeeded:
             result = NotImplemented
+        except (RuntimeError, IndexError) as error:
+            if not running.sized_by_values or "call aclnn" in str(error):
+                raise
+            result = NotImplemented  # it was told the largest size, not the true one; the CPU will check the true one
         if not running.lacks_values:
             if running.copied_to_host and not self._overwrites:  # some of torch_npu's kernels fall back by themselves
                 kernels.record(KernelCall(CPU_FALLBACK, computation.name))

@@ -68,6 +68,13 @@ def test_a_call_beyond_a_limit_fails_through_torch_npus_error(text, call, refuse
 
 
 @pytest.mark.npu
+def test_a_kernel_is_checked_after_a_mask_has_been_counted():
+    x, mask = npu(3, 2, dtype=torch.cfloat), torch.tensor([True, False, True]).npu()
+    with pytest.raises(RuntimeError, match="aclnnIndexPutImpl"):
+        x[mask] = npu(2, 2, dtype=torch.cfloat)
+
+
+@pytest.mark.npu
 def test_a_refused_call_writes_nothing():
     x = npu(2, dtype=torch.double)
     with pytest.raises(RuntimeError, match="aclnn"):

@@ -38,7 +38,8 @@ def test_another_target_is_refused(other):
 def assign_through_masks(x):
     x[x > 0] = 1.0
     x[x[:, 0] < 0] = x[0].clone()
-    return x
+    x[torch.arange(4, device=x.device) % 2 == 0] = x[:2] * 3
+    return x, x[x[:, 0] > 99, x[:0, 0].long()]
 
 
 CALLS = {

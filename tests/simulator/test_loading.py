@@ -131,6 +131,11 @@ def test_a_fresh_process_is_the_named_chip(family, takes_complex_indexing):
             print(True)
         except RuntimeError as error:
             print("aclnnIndex" not in str(error))
+        try:
+            x.npu()[torch.tensor([True, False]).npu()] = x[:1].npu()
+            assert sys.argv[1] != "310P"
+        except RuntimeError as error:
+            assert "through a mask is not supported on a 310P" in str(error)
         torch.distributed.init_process_group("hccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
         torch.distributed.all_reduce(x.npu())
     """
