@@ -19,11 +19,13 @@ import warnings
 from pathlib import Path
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import fxfix
 from fxfix.errors import first_line
 from fxfix.numerics import Reference
+from fxfix.patterns.operators import is_random
 from fxfix.simulator import loader
 
 DTYPES = ("float32", "bfloat16", "int64", "complex64")
@@ -49,12 +51,12 @@ def calling(info, device):
     return call
 
 
-def problem_with(reference, info, is_random):
+def problem_with(reference, info, draws):
     try:
         actual = reference.run(calling(info, "npu"), "npu")
     except Exception as error:
         return f"raises {type(error).__name__}: {first_line(error, 200)}"
-    if not is_random:
+    if not draws:
         return reference.judge(actual).problem or None
     kinds = [
         [(t.dtype, t.shape) for t in run.named.values() if torch.is_tensor(t)] for run in (actual, reference.expected)
@@ -62,14 +64,14 @@ def problem_with(reference, info, is_random):
     return None if kinds[0] == kinds[1] else f"gives {kinds[0]}, and not {kinds[1]}"
 
 
-def draws_random_numbers(function, args, kwargs):
-    """The NPU's differ from the CPU's, so only dtypes and shapes can be compared. OpInfo seeds such calls with 42."""
-    torch.manual_seed(42)
-    before = torch.get_rng_state()
-    with torch.no_grad(), contextlib.suppress(Exception):
-        args, kwargs = tree_map(lambda value: value.clone() if torch.is_tensor(value) else value, (args, kwargs))
-        function(*args, **kwargs)
-    return not torch.equal(before, torch.get_rng_state())
+class Draws(TorchDispatchMode):
+    """Sees random numbers drawn. The NPU's differ from the CPU's, so then only dtypes and shapes can be compared."""
+
+    seen = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen |= is_random(op, args, kwargs or {})
+        return op(*args, **kwargs or {})
 
 
 def references(info, dtype, count, backward):
@@ -78,15 +80,15 @@ def references(info, dtype, count, backward):
         if any(torch.is_tensor(leaf) and leaf.layout is not torch.strided for leaf in tree_leaves(args)):
             continue
         with contextlib.suppress(Exception):  # then the CPU does not take the sample either
-            is_random = "dropout" in info.name or draws_random_numbers(info.op, args, kwargs)
-            yield Reference(calling(info, "cpu"), args, kwargs, gradients=backward), is_random
+            draws = Draws()
+            yield Reference(calling(info, "cpu"), args, kwargs, gradients=backward, around=draws), draws.seen
 
 
 def measure(simulation, info, made, cures):
     """The first problem, and the operators that ran on the CPU, by torch_npu's fallback or by ours."""
     before = {(event.kind, event.operator, event.source): event.count for event in cures.report.events} if cures else {}
     with simulation.watch(keep=1) as watch:
-        problems = [problem_with(reference, info, is_random) for reference, is_random in made]
+        problems = [problem_with(reference, info, draws) for reference, draws in made]
     events = [e for e in cures.report.events if e.count != before.get((e.kind, e.operator, e.source))] if cures else []
     on_cpu = {*watch.fallbacks, *(event.operator for event in events if event.kind == "cpu")}
     return {"problem": next(filter(None, problems), None), "cpu": sorted(on_cpu)}

@@ -28,7 +28,9 @@ DTYPES = sorted(aclnn.DTYPES - {"complex32"})
 # These keep statistics and masks in a form that only their backward kernels read, or have a fault of their own.
 OWN_CONVENTIONS = (
     "_to_copy",
-    "_norm",
+    "batch_norm",
+    "layer_norm",
+    "group_norm",
     "dropout",
     "max_pool2d",
     "log_sigmoid",

@@ -26,7 +26,14 @@ def _named(names: Iterable[str]) -> frozenset[torch.dtype]:
 
 
 def refused_dtypes(op: Any, target: Target) -> frozenset[torch.dtype]:
-    return _named(operators.refused(str(op), target.family))
+    """A chip that fxfix does not know has every limit of the others, but is newer than those that lack bfloat16."""
+    name, family = str(op), target.family or "A2"
+    refused = operators.refused(name, target.family) - {"bfloat16"} | operators.refused(name, family)
+    # Where it cannot even be cast, no kernel takes it, whatever the tables leave unsaid.
+    lacks_bfloat16 = not aclnn.takes("aclnnCast", "bfloat16", family)
+    return _named(
+        refused | {"bfloat16"} if lacks_bfloat16 and operators.kernel_parameters(name, "bfloat16", family) else refused
+    )
 
 
 def mistyped_dtypes(op: Any, target: Target) -> frozenset[torch.dtype]:
@@ -35,7 +42,7 @@ def mistyped_dtypes(op: Any, target: Target) -> frozenset[torch.dtype]:
 
 def uncast_dtypes(target: Target) -> frozenset[torch.dtype]:
     """Those that the chip cannot even convert. The tables name two float8 types, and one stands for the others."""
-    lacking = {dtype for dtype in (torch.bfloat16, *FLOAT8) if not aclnn.takes("aclnnCast", dtype, target.family)}
+    lacking = {d for d in (torch.bfloat16, *FLOAT8) if not aclnn.takes("aclnnCast", d, target.family or "A2")}
     return frozenset(lacking | FLOAT8 if torch.float8_e4m3fn in lacking else lacking)
 
 

@@ -68,6 +68,13 @@ def mean_magnitude(x: Tensor, target: Tensor, reduction: int) -> Tensor:
     return (distances, distances.mean(), distances.sum())[reduction]
 
 
+@MISTYPED_RESULT.cure_for(aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dim)
+def norm_of_real(x: Tensor, call: Call, **rest: Any) -> Any:
+    """Take the norm of the magnitudes."""
+    wanted = {"dtype": call.result.dtype} if rest.get("dtype") else {}
+    return call_with(call.op, x=x.abs(), **rest | wanted)
+
+
 _KAISER = "aten.kaiser_window"
 
 WINDOW_FUNCTIONS = Fault(

@@ -1,9 +1,8 @@
 """One run of one example, plain or cured, against eager on the CPU. The selftest gives each a process of its own."""
 
-import contextlib
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from fxfix.numerics import Reference
 from fxfix.options import Options
 from fxfix.patterns import catalogue
 from fxfix.patterns.fault import ACLNN, GE, INDUCTOR, ROUTES, Example, Fault
-from fxfix.simulator import front_end, ge
+from fxfix.simulator import front_end, ge, kernels, loader
 from fxfix.target import Target
 
 _COMPILERS = {GE: "torchair", ACLNN: "eager", INDUCTOR: "inductor"}
@@ -37,26 +36,31 @@ def prepare_offline(wheel_root: str) -> None:
 def run_example(
     name: str, number: int, cured: bool, target: str, device: str, wheel_root: str | None
 ) -> dict[str, Any]:
-    """With a `wheel_root` the run is offline. The result holds the fields of `selftest.Run`."""
-    if wheel_root:
+    """With a `wheel_root` the run is offline: simulated, or on CPU tensors. The result holds the fields of `Run`."""
+    if wheel_root and device == "npu":
+        loader.start(target, wheel_root)
+    elif wheel_root:
         front_end.load(Path(wheel_root))
-    elif device == "npu":
+    if device == "npu":
         torchair.load("torch_npu", Options())
         torch.get_device_module(device).conv.allow_hf32 = False  # its rounding would pass for a fault
     fault = next(fault for fault in catalogue() if fault.name == name)
     example, route = fault.examples[number], route_for(fault, Target(target))
-    if wheel_root and route != GE and not cured:
+    if wheel_root and not cured and (route == INDUCTOR or (route == ACLNN and device == "cpu")):
         return {"route": route, "outcome": "not run", "detail": f"the {route} route needs a chip"}
     torch.manual_seed(0)
+    torch._dynamo.reset()
     least = max(example.tolerance or 0, 0 if wheel_root else _ON_A_CHIP)
     reference = Reference(example.function, example.inputs(), least=least)
     function, events = _cured(fault, example, route, target, bool(wheel_root)) if cured else _plain(example, route)
-    with _watching_stand_in() as refusals:
+    refusals: list[ge.Graph] = []  # by fxfix's model of GE, as against torchair's real converters
+    with ge.watch(refused=refusals), kernels.watch() as watch:
         try:
             actual, timings = _timed(lambda: reference.run(function, device), device)
         except Exception as error:
             cause = getattr(error, "inner_exception", error)  # dynamo's own first line names only the backend
-            return {"route": route, "outcome": "error", "detail": first_line(cause), "modelled": bool(refusals)}
+            is_modelled = bool(refusals) or any(call.refusal for call in watch.calls)
+            return {"route": route, "outcome": "error", "detail": first_line(cause), "modelled": is_modelled}
     difference = reference.judge(actual).problem
     return {
         "route": route,
@@ -84,20 +88,10 @@ def _cured(
     fault: Fault, example: Example, route: str, target: str, is_offline: bool
 ) -> tuple[Callable[..., Any], Sequence[report.Event]]:
     route = ACLNN if is_offline and route == INDUCTOR else route  # its kernels would need triton-ascend
+    route = GE if example.fallback else route  # such a fault strikes where a graph is cut
     forced = fault.opt_in or not fault.in_scope(Target(target), {route})
-    curing = backend(_COMPILERS[route], target=target, enable=[fault.name] * forced)
+    curing = backend(_COMPILERS[route], target=target, enable=[fault.name] * forced, fallback=example.fallback)
     return torch.compile(example.function, backend=curing, dynamic=False, fullgraph=True), curing.report.events
-
-
-@contextlib.contextmanager
-def _watching_stand_in() -> Iterator[list[ge.Graph]]:
-    """Yields the graphs that fxfix's own model of the chip refused, as against torchair's real converters.
-
-    On an NPU the stand-in is not installed, and there are none.
-    """
-    refused: list[ge.Graph] = []
-    with ge.watch(refused=refused):
-        yield refused
 
 
 def _timed(call: Callable[[], Any], device: str) -> tuple[Any, dict[str, float]]:

@@ -1,0 +1,260 @@
+"""`fxfix.enable()`: its hooks, with and without `torch.library.get_kernel`."""
+
+import contextlib
+import gc
+import threading
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fxfix
+from fxfix.eager import dispatcher
+from fxfix.limits import aclnn, operators
+from fxfix.numerics import assert_same
+from fxfix.patterns import matching
+
+pytestmark = pytest.mark.npu
+aten = torch.ops.aten
+
+
+@pytest.fixture(scope="class", params=["get_kernel", "before 2.9"])
+def enabled(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matching, "RAISE_ON_CRASH", True)
+        if request.param != "get_kernel":
+            patch.delattr(torch.library, "get_kernel")
+            assert not dispatcher.can_fetch_kernels()
+        cures = fxfix.enable(enable=["rank"])  # so that no hook rests
+        with cures:
+            yield cures
+
+
+@pytest.fixture
+def cures(enabled):
+    enabled.report.events.clear()
+    return enabled
+
+
+def met(cures):
+    return {event.fault for event in cures.report.events}
+
+
+def npu(*shape, **options):
+    return torch.randn(shape, **options).npu()
+
+
+def registrations():
+    ops = ("mul.Tensor", "unfold_backward", "argsort.stable", "max_pool2d", "empty.memory_format", "copy_", "view")
+    return [torch._C._dispatch_dump(f"aten::{name}") for name in ops]
+
+
+def istft(spectrum):
+    return torch.istft(spectrum, 2048, 1024, window=torch.hann_window(2048, device=spectrum.device))
+
+
+class TestHooks:
+    def test_the_istft_report_is_cured_forward_and_backward(self, cures):
+        assert_same(istft, istft, [torch.randn(1025, 5, dtype=torch.complex64)], device="npu")
+        frames = lambda x: x.unfold(0, 2048, 1024) * 2  # noqa: E731
+        assert_same(frames, frames, [torch.randn(4096, requires_grad=True)], device="npu")
+        sources = [event.source for event in cures.report.events if event.fault == "unfold_backward_size"]
+        assert "return torch.istft(" in sources[0] and sources[-1] == "the backward pass, in UnfoldBackward0"
+        assert "window_functions" in met(cures)
+
+    def test_a_number_keeps_its_precision_and_its_low_rank_in_promotion(self, cures):
+        def arithmetic(half, whole, one):
+            return half / 1e5, one / 1e5, whole * 0.5, 2 - whole, torch.div(3, half), half.clone().mul_(1e-5), whole % 3
+
+        inputs = [torch.full((2,), 60000.0).half(), torch.arange(4).int(), torch.tensor(60000.0).half()]
+        assert_same(arithmetic, arithmetic, inputs, device="npu")
+        assert (inputs[0] / 1e5).tolist() == (inputs[0].npu() / 1e5).tolist() != [0, 0] and not cures.report.events
+
+    def test_in_place_and_out_forms_write_where_eager_does(self, cures):
+        def forms(x, y, deep):
+            base, out = x.clone(), x.new_empty(0)
+            row = base[1]
+            assert row.hypot_(y) is row and torch.hypot(x, y, out=out) is out
+            narrow, values, places = x.half(), x.new_empty(0).int(), x.new_empty(0).long()
+            torch.hypot(x, y, out=narrow)
+            torch.min((x * 9).int(), 1, out=(values, places))
+            return base, out, narrow, values, places, deep.transpose(0, 8).add_(1), torch.tensor(base._version)
+
+        assert_same(forms, forms, [torch.randn(3, 4), torch.randn(4), torch.randn([2] * 9)], device="npu")
+        assert {"cpu_fallback", "missing_dtype", "rank"} <= met(cures)
+        with pytest.raises(RuntimeError, match="doesn't match the broadcast shape"):
+            npu(*[1] * 9).add_(npu(*[2] * 9))
+        with pytest.raises(RuntimeError, match="can't be cast"):
+            npu(*[2] * 9).long().mul_(0.5)
+
+    def test_a_view_stays_one_and_a_result_is_none(self, cures):
+        deep, whole = npu(*[2] * 9), torch.arange(4).int().npu()
+        assert deep.permute(*range(8, -1, -1)).data_ptr() == deep.data_ptr() == deep.contiguous().data_ptr()
+        rounded = whole.ceil()
+        assert rounded.data_ptr() != whole.data_ptr() and not rounded._is_view() and met(cures) == {"missing_dtype"}
+
+    @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
+    def test_every_grad_mode_reaches_the_hooks(self, cures, mode):
+        keys, image = torch.randint(5, (20,)).int(), torch.randn(2, 3, 4, 4)
+        with mode():
+            order, last = keys.npu().argsort(stable=True), image.npu().contiguous(memory_format=torch.channels_last)
+            F.max_pool2d(image.npu(), 2)
+        assert order.tolist() == keys.argsort(stable=True).tolist() and torch.equal(last.cpu(), image)
+        assert last.stride() == (48, 1, 12, 3) and met(cures) == {"integer_sort", "channels_last"}
+
+    def test_autocast_casts_the_call_and_not_its_cure(self, cures):
+        left, right = (torch.randn(8, 8, dtype=torch.complex64) for _ in range(2))
+        with torch.autocast("npu", torch.float16):
+            product, deep = left.npu() @ right.npu(), npu(*[2] * 7) @ npu(2, 2)
+        torch.testing.assert_close(product.cpu(), left @ right)
+        assert deep.dtype == torch.float16 and met(cures) == {"missing_dtype", "rank"}
+
+    def test_other_threads_are_cured_and_counted(self, cures):
+        x, results = npu(4), []
+
+        def work():
+            results.extend(torch.hypot(x, x) for _ in range(5))
+
+        threads = [threading.Thread(target=work) for _ in range(3)]
+        for step in ("start", "join"):
+            for thread in threads:
+                getattr(thread, step)()
+        torch.testing.assert_close(torch.stack(results).cpu(), (x.cpu().abs() * 2**0.5).expand(15, 4))
+        assert [event.count for event in cures.report.events] == [15]
+
+    def test_new_shapes_do_not_grow_the_report(self, cures):
+        for length in range(1, 41):
+            torch.hann_window(length, device="npu")
+        (event,) = cures.report.events
+        assert event.count == 40 and "torch.hann_window(length" in event.source
+
+    def test_cpu_tensors_fake_tensors_and_traces_are_untouched(self, cures):
+        x = torch.randn(4)
+        assert torch.hypot(x, x).double().dtype == torch.float64 and torch.empty(2, layout=torch.sparse_coo).is_sparse
+        with FakeTensorMode():
+            assert torch.hypot(*[torch.empty([2] * 9, device="npu")] * 2).dim() == 9
+        graph = make_fx(torch.func.functionalize(lambda x: torch.hypot(x, x)), tracing_mode="fake")(x.npu()).graph
+        assert aten.hypot.default in [node.target for node in graph.nodes] and not cures.report.events
+
+    def test_compile_works_and_a_graph_meets_no_hook(self, cures):
+        def model(x):
+            y = F.max_pool2d(torch.hypot(x, x + 1), 2) / 3
+            torch._dynamo.graph_break()
+            return torch.compiler.disable(torch.fmax)(y, -y) * 2
+
+        backend = fxfix.backend()
+        assert_same(
+            torch.compile(model, backend=backend), model, [torch.randn(1, 2, 4, 4, requires_grad=True)], device="npu"
+        )
+        assert [event.operator for event in cures.report.events] == ["aten.fmax.default"]
+
+    def test_the_cpu_is_the_last_rung_and_warns_once(self, cures):
+        x = torch.tensor([1e-3, -0.5], dtype=torch.float64)
+        on_npu = x.npu()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            results = [torch.log1p(on_npu), torch.log1p(on_npu), on_npu.log1p_()]
+        assert results[2] is on_npu and all(r.is_npu and torch.equal(r.cpu(), x.log1p()) for r in results)
+        assert [w.category for w in caught] == [fxfix.FallbackWarning] and cures.report.events[0].kind == "cpu"
+        assert npu(2).double().dtype == torch.float64
+
+    def test_a_mistake_raises_as_in_eager(self, cures):
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            npu(2, 3, dtype=torch.complex64).mm(npu(2, 3, dtype=torch.complex64))
+        assert not cures.report.events
+
+
+def test_a_refusal_that_the_tables_miss_is_cured_too(monkeypatch):
+    monkeypatch.setattr(operators, "refused", lambda name, family: frozenset())
+    x = torch.tensor([3, 2**63 + 1], dtype=torch.uint64)
+    with fxfix.enable() as cures:
+        assert x.npu().roll(1).tolist() == x.roll(1).tolist()
+    assert met(cures) == {"missing_dtype"}
+
+
+def test_a_row_that_is_corrected_away_is_left_to_the_kernel():
+    aclnn.correct({"format": 1, "aclnn": {"aclnnCat": {"A2": {"tensors": {"takes": ["uint64"]}}}}})
+    try:
+        with fxfix.enable() as cures:
+            torch.cat([torch.ones(2, dtype=torch.uint64).npu()] * 2)
+    finally:
+        aclnn.forget_corrections()
+    assert not cures.report.events
+
+
+def test_scopes_nest_and_restore_everything():
+    def is_cured():
+        return not npu(2, 2, 2, 2).clone(memory_format=torch.channels_last).is_contiguous()
+
+    before, x = registrations(), npu(3)
+    with fxfix.enable() as outer:
+        with fxfix.enable(strict=True, disable=["channels_last"]) as inner:
+            assert not is_cured()
+            for call in (x.double, lambda: torch.linalg.eigvalsh(x.diag())):
+                with pytest.raises(fxfix.StrictError, match="runs on the CPU"):
+                    call()
+        assert is_cured()
+        last = fxfix.enable()
+    assert is_cured()  # they may end in any order
+    last.disable(), last.disable()
+    assert registrations() == before and not is_cured()
+    assert met(inner) == {"float64", "cpu_fallback"} and met(outer) == met(last) == {"channels_last"}
+
+
+def test_a_busy_operator_has_no_hook_until_a_tensor_that_needs_it_appears(monkeypatch):
+    def is_hooked(name):
+        return torch._C._dispatch_dump(f"aten::{name}") != plain[name]
+
+    plain = {name: torch._C._dispatch_dump(f"aten::{name}") for name in ("mul.Tensor", "neg", "unfold_backward")}
+    kept, x = [], npu(512)
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: 0)
+    monkeypatch.setattr(gc, "get_objects", lambda: kept)
+    makers = [
+        lambda: x.view([2] * 9),
+        lambda: x.as_strided([2] * 9, [1] * 9),
+        lambda: torch.randn([2] * 9, device="npu"),
+    ]
+    for make in makers:
+        with fxfix.enable() as cures:
+            assert is_hooked("unfold_backward") and not is_hooked("mul.Tensor")
+            x.to(torch.int16)
+            assert is_hooked("neg") and not is_hooked("mul.Tensor")
+            deep = make()
+            torch.testing.assert_close((deep * 2).cpu(), deep.cpu() * 2)
+    kept.append(deep)
+    with fxfix.enable() as cures:
+        assert (deep * 2).dim() == 9 and met(cures) == {"rank"}
+    with fxfix.enable(target="A2:9.0.0", disable=["rank", "float64", "missing_dtype", "unfold_backward_negative_axis"]):
+        assert not any(map(is_hooked, plain))
+
+
+def test_a_fault_of_ones_own_is_cured_and_its_mistakes_are_named():
+    fault = fxfix.Fault("long_sine", op=aten.sin.default, when=lambda x: x.numel() > 2, reason="a test")
+    fault.cure(lambda x: (x - torch.pi / 2).cos() if x.dim() == 1 else x.flatten())
+    with fxfix.enable(faults=[fault]) as cures:
+        assert_same(torch.sin, torch.sin, [torch.randn(3, requires_grad=True)], device="npu", atol=1e-6, rtol=0)
+        npu(2).sin_()
+        with pytest.raises(fxfix.Error, match=r"returns float32\[4\] in place of float32\[2, 2\]"):
+            npu(2, 2).sin()
+    assert [event.count for event in cures.report.events] == [1]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"verify": True}, "fxfix.backend"), ({"stric": True}, "'strict'"), ({"disable": "ranks"}, "'rank'")],
+)
+def test_a_wrong_option_is_named(options, words):
+    before = registrations()
+    with pytest.raises(fxfix.OptionError, match=words):
+        fxfix.enable(**options)
+    assert registrations() == before
+
+
+def test_with_no_npu_it_says_so_and_does_nothing(monkeypatch):
+    monkeypatch.setattr(torch.npu, "is_available", lambda: False)
+    before = registrations()
+    with pytest.warns(fxfix.FallbackWarning, match="no NPU"), fxfix.enable():
+        assert registrations() == before
