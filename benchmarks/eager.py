@@ -138,6 +138,7 @@ def summarise(rows, target):
 
 def host_time(arguments):
     loader.start(arguments.target, compute=False)
+    gc.unfreeze()  # or `enable` cannot see which tensors exist, and turns every hook on
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = dict(hidden_size=256, intermediate_size=512, num_attention_heads=4, num_key_value_heads=2)
@@ -147,7 +148,6 @@ def host_time(arguments):
     @torch.no_grad()
     def step_seconds(steps=20):
         cache = model(token).past_key_values
-        gc.collect()
         start = time.process_time()
         for _ in range(steps):
             model(token, past_key_values=cache)
@@ -155,12 +155,13 @@ def host_time(arguments):
 
     ways = {"plain": None, "enable()": {}, "every hook on": {"enable": ["rank"]}}
     ways |= {f"disable={arguments.disable}": {"disable": arguments.disable}}
+    gc.disable()  # a collection would fall on one way alone
     seconds = collections.defaultdict(list)
     for _ in range(arguments.rounds):  # in turns, so that the machine's other work falls on all alike
         for name, options in ways.items():
             with contextlib.nullcontext() if options is None else fxfix.enable(**options) as cures:
                 seconds[name].append(step_seconds())
-            assert not (options == {} and cures.report.events), cures.report
+            assert options != {} or all(event.kind == "noted" for event in cures.report.events), cures.report
     for name, times in seconds.items():
         ratio = statistics.median(ours / plain for ours, plain in zip(times, seconds["plain"], strict=True))
         print(f"{statistics.median(times) * 1e3:7.2f} ms {ratio:5.2f}x  {name}")

@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 from torch._prims_common.wrappers import _maybe_resize_out
 from torch.utils._pytree import tree_leaves
 
+from fxfix.patterns.fault import names_matching
 from fxfix.patterns.kernels import is_written, plain_form
 
 
@@ -18,6 +19,7 @@ class Form:
     def __init__(self, op: OpOverload) -> None:
         # The other forms are written with `copy_`, so it has cures of its own.
         self.op, self.plain = op, (op is not torch.ops.aten.copy_.default and plain_form(op)) or op
+        self.names = {*names_matching(op), *names_matching(self.plain)}
         self._arguments: list[Any] = list(op._schema.arguments)
         self._outs = [argument.name for argument in self._arguments if argument.is_out]
         self.tensor_places = [index for index, a in enumerate(self._arguments) if str(a.type) == "Tensor"]

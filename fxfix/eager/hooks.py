@@ -10,7 +10,7 @@ import gc
 import operator
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,8 +22,9 @@ from fxfix.eager import dispatcher
 from fxfix.eager.dispatcher import AUTOGRAD, BACKEND, Kernel, with_numbers
 from fxfix.eager.forms import Form
 from fxfix.eager.ladder import EagerLadder, Site, is_traced
-from fxfix.eager.screens import Screen
+from fxfix.eager.screens import COMPLEX, Screen, signature
 from fxfix.patterns import kernels
+from fxfix.patterns.faults.complex_gradient import COMPLEX_MATMUL_GRADIENT
 
 _BUSY = re.compile(r"aten\.((add|sub|mul|div|relu|copy)_?|neg|pow|r?sqrt|mean|cat|silu|gelu|sigmoid|tanh|_?softmax)\.")
 # Arithmetic, comparisons, autocast and torch_npu's own operators give these without being told to.
@@ -46,19 +47,21 @@ def _aten(names: Any) -> list[OpOverload]:
     return [op for name in names if (op := kernels.find_operator(f"aten.{name}"))]
 
 
-def _operators() -> Iterator[OpOverload]:
-    """Every operator that computes something, and that an NPU tensor takes to a backend's kernel."""
-    has = torch._C._dispatch_has_kernel_for_dispatch_key
-    for name in torch._C._dispatch_get_all_op_names():
-        if name.startswith(("prim", "nvprims", "profiler", "c10d")):
-            continue
-        if has(name, "CompositeImplicitAutograd") and not has(name, BACKEND):
-            continue
-        op = kernels.find_operator(name)
-        if op and (not op.is_view or op is torch.ops.aten.contiguous.default) and torch.Tag.inplace_view not in op.tags:
-            yield op
+@functools.cache
+def _form(name: str) -> Form | None:
+    """Of an operator that computes something, and that an NPU tensor takes to a backend's kernel."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+    if name.startswith(("prim", "nvprims", "profiler", "c10d")) or (
+        has("CompositeImplicitAutograd") and not has(BACKEND)
+    ):
+        return None
+    op = kernels.find_operator(name)
+    if not op or (op.is_view and op is not torch.ops.aten.contiguous.default) or torch.Tag.inplace_view in op.tags:
+        return None
+    return Form(op)
 
 
+@functools.cache
 def _keys(op: OpOverload) -> tuple[str, ...]:
     """Where torch_npu gives autograd the kernel itself, and no derivative, only inference mode reaches the backend."""
     file = kernels.has_kernel(op, AUTOGRAD) and kernels.compiled_kernel_file(op, AUTOGRAD)
@@ -76,9 +79,12 @@ class Hooks:
     def install(self) -> None:
         with self._lock:
             if self._sites is None:
-                sites = (self._ladder.site(Form(op)) for op in _operators())
+                sites = (
+                    self._ladder.site(form) for name in torch._C._dispatch_get_all_op_names() if (form := _form(name))
+                )
                 self._sites = {site.form.op: site for site in sites if site.screens}
             self._resting = [site for site in self._sites.values() if self._may_rest(site)]
+            self._resting += self._sites_above_autograd()
             self._update_unseen()
             for site in self._sites.values():
                 if site not in self._resting:
@@ -94,6 +100,12 @@ class Hooks:
         with self._lock:
             self._resting, self._refreshers = [], []
             self._overrides.remove()
+
+    def _sites_above_autograd(self) -> list[Site]:
+        """Only from torch 2.9 can a hook stand in front of a derivative."""
+        fault, op = COMPLEX_MATMUL_GRADIENT, torch.ops.aten.matmul.default
+        is_wanted = fault in self._ladder.matcher.selection.faults and dispatcher.can_fetch_kernels()
+        return [Site(Form(op), {fault: Screen(COMPLEX, is_volatile=True)}, is_above_autograd=True)] * is_wanted
 
     def _may_rest(self, site: Site) -> bool:
         screen = site.screen
@@ -135,17 +147,21 @@ class Hooks:
 
     def _hook(self, site: Site) -> None:
         op = site.form.op
-        self._overrides.add(op, {key: functools.partial(self._hooked, site, key) for key in _keys(op)})
+        keys = (AUTOGRAD,) if site.is_above_autograd else _keys(op)
+        self._overrides.add(op, {key: functools.partial(self._hooked, site, key) for key in keys})
 
     def _hooked(self, site: Site, key: str, kernel: Kernel) -> Kernel:
         passes, places, climb = site.screen.passes, site.form.tensor_places[:3], self._climb
+        is_known_clean = self._ladder.is_known_clean
+        site.clean.clear()  # those calls must be noticed again
 
         def refresh() -> None:
             nonlocal passes
             passes = (site.screen | self._unseen).passes
 
         def hook(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if passes((*args, *kwargs.values()) if kwargs else args):
+            values = (*args, *kwargs.values()) if kwargs else args
+            if passes(values) and not is_known_clean(site, values, kwargs):
                 return climb(site, key, kernel, keys, args, kwargs, None)
             try:
                 for place in places:
@@ -156,7 +172,7 @@ class Hooks:
                 refusal = error
             return climb(site, key, kernel, keys, args, kwargs, refusal)
 
-        for function in (hook, Screen.passes):
+        for function in (hook, Screen.passes, EagerLadder.is_known_clean, signature):
             dispatcher.hide_from_dynamo(function.__code__)
         self._refreshers.append(refresh)
         refresh()

@@ -22,18 +22,18 @@ from fxfix import report
 from fxfix.eager import host
 from fxfix.eager.forms import Form
 from fxfix.eager.rehearsal import EagerCall, conformed, rehearse
-from fxfix.eager.screens import COPIES, Screen, screen_for
+from fxfix.eager.screens import COPIES, Screen, reaches_a_kernel, screen_for, signature
 from fxfix.errors import CureError, StrictError
 from fxfix.failures import must_pass_through
 from fxfix.graph.source import Frame, Location, location_in
-from fxfix.patterns.arguments import describe_arguments, signature
+from fxfix.patterns.arguments import describe_arguments
 from fxfix.patterns.fault import ACLNN, EVERY_OPERATOR, Decline, Fault, operator_name
 from fxfix.patterns.faults.cpu_fallback import CPU_FALLBACK
 from fxfix.patterns.faults.missing_dtype import MISSING_DTYPE, is_refusal
 from fxfix.patterns.matching import MAX_STEPS, Crash, Matcher, Replacement
 from fxfix.report import Event, Recorder
 
-_MAX_PLANS = 2048
+_MAX_PLANS, _MAX_CLEAN = 2048, 256  # in all, and for each operator
 _HOOKS_FILE = os.path.join(os.path.dirname(__file__), "hooks.py")
 # Their second result is in a form of torch_npu's own, for the backward kernel alone.
 _OWN_SECOND_RESULT = ("aten::native_dropout", "aten::log_sigmoid_forward")
@@ -55,6 +55,8 @@ class Site:
 
     form: Form
     screens: dict[Fault, Screen]
+    is_above_autograd: bool = False
+    clean: set[Hashable] = field(default_factory=set)  # signatures of the program's own calls that met no fault
 
     @functools.cached_property
     def screen(self) -> Screen:
@@ -89,8 +91,14 @@ class EagerLadder:
         self._plans: dict[Hashable, _Plan] = {}
         self._events: dict[Hashable, Event] = {}
 
+    @functools.cached_property
+    def _named_operators(self) -> frozenset[str]:
+        return frozenset(name for fault in self.matcher.selection.faults for name in fault.ops)
+
     def site(self, form: Form) -> Site:
         selection, target, screens = self.matcher.selection, self.matcher.target, {}
+        if not reaches_a_kernel(form.op) and self._named_operators.isdisjoint(form.names):
+            return Site(form, {})
         for fault in dict.fromkeys([*selection.concerning(form.plain), *selection.concerning(form.op)]):
             is_noted = not selection.is_wanted(fault) and fault.in_scope(target, {ACLNN})
             if is_noted or selection.is_live(fault, target, {ACLNN}):
@@ -130,7 +138,7 @@ class EagerLadder:
                 raise error
             return native()
         call = self._call(site.form, args, kwargs)
-        key = (site.form.op, signature((call.args, call.kwargs)), call.used, call.made_by)
+        key = (site.form.op, signature((*call.args, *call.kwargs.values())), *call.kwargs, call.used, call.made_by)
         plan = self._plan(site, call, key)
         if not plan.faults:
             for fault in plan.unwanted if not self._lineage.calls else ():
@@ -138,7 +146,9 @@ class EagerLadder:
             try:
                 if error:
                     raise error
-                return native()
+                result = native()
+                self._remember_clean(site, args, kwargs)
+                return result
             except RuntimeError as raised:
                 plan = self._plans[key] = _Plan(self._faults_behind(raised, site, call), [])
                 if not plan.faults:
@@ -149,6 +159,16 @@ class EagerLadder:
             if not has_autograd:
                 stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
             return self._replace(site.form, call, key, plan, args, kwargs, native)
+
+    def is_known_clean(self, site: Site, values: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """This runs at every call that passes its screen."""
+        return not vars(self._lineage) and (signature(values), *kwargs) in site.clean
+
+    def _remember_clean(self, site: Site, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if not vars(self._lineage) and not site.screen.is_volatile:
+            if len(site.clean) >= _MAX_CLEAN:
+                site.clean.clear()
+            site.clean.add((signature((*args, *kwargs.values())), *kwargs))
 
     def _call(self, form: Form, args: Sequence[Any], kwargs: Mapping[str, Any]) -> EagerCall:
         lineage, count = self._lineage, max(len(form.plain._schema.returns), 1)

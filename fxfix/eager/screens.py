@@ -1,8 +1,9 @@
 """Tests that are far cheaper than a fault's condition, and that every call which meets the fault passes."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +17,8 @@ from fxfix.patterns.faults.cpu_fallback import may_run_on_cpu
 from fxfix.patterns.operators import MAX_AXES, NARROWER
 from fxfix.target import Target
 
-_COMPLEX = frozenset(dtype for dtype in dtypes.EVERY_DTYPE if dtype.is_complex)
-_INTEGRAL = frozenset(dtype for dtype in dtypes.EVERY_DTYPE - _COMPLEX if not dtype.is_floating_point)
+COMPLEX = frozenset(dtype for dtype in dtypes.EVERY_DTYPE if dtype.is_complex)
+_INTEGRAL = frozenset(dtype for dtype in dtypes.EVERY_DTYPE - COMPLEX if not dtype.is_floating_point)
 _CHANNELS_LAST = frozenset({torch.channels_last, torch.channels_last_3d})
 _NO_LIMIT = 1 << 30
 # These allocate or copy memory. Rung 5 is built of them, and only a fault that names them concerns them.
@@ -60,6 +61,21 @@ class Screen:
         return False
 
 
+def signature(values: Iterable[Any]) -> Hashable:
+    """Equal for arguments that every condition must treat alike. They are real, so this need know no symbols."""
+    parts: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if value is None or kind is int:
+            parts.append(value)
+        elif isinstance(value, Tensor):
+            layout = (value.stride(), value.storage_offset()) if value.layout is torch.strided else value.layout
+            parts.append((value.dtype, value.shape, layout, value.is_cpu))
+        else:
+            parts.append(signature(value) if kind is list else (kind, value if kind.__hash__ else id(value)))
+    return tuple(parts)
+
+
 _EVERY_CALL = Screen(always=True)
 
 
@@ -92,8 +108,8 @@ _SCREENS: dict[str, Callable[[OpOverload, Target], Screen | None]] = {
     "channels_last": lambda op, target: _of(_CHANNELS_LAST),
     "integer_matmul": lambda op, target: _of(_INTEGRAL),
     "integer_sort": lambda op, target: _of(_INTEGRAL),
-    "complex_indexing": lambda op, target: _of(_COMPLEX),
-    "complex_magnitude": lambda op, target: _of(_COMPLEX),
+    "complex_indexing": lambda op, target: _of(COMPLEX),
+    "complex_magnitude": lambda op, target: _of(COMPLEX),
     "host_read": lambda op, target: dataclasses.replace(_EVERY_CALL, is_volatile=True),
     "foreach_format": lambda op, target: dataclasses.replace(_EVERY_CALL, is_volatile=True),
 }
@@ -102,14 +118,15 @@ _SCREENS: dict[str, Callable[[OpOverload, Target], Screen | None]] = {
 def screen_for(fault: Fault, op: OpOverload, plain: OpOverload, target: Target, is_users: bool) -> Screen | None:
     """`op` is the overload to hook, and `plain` its plain form. None if the hook need not think of this fault."""
     is_general = EVERY_OPERATOR in fault.ops
-    if is_general and not is_users and (_PLUMBING.match(str(op)) or not _reaches_a_kernel(op)):
+    if is_general and not is_users and (_PLUMBING.match(str(op)) or not reaches_a_kernel(op)):
         return None
-    if is_general and is_users and not _reaches_a_kernel(op) and set(names_matching(plain)).isdisjoint(fault.ops):
+    if is_general and is_users and not reaches_a_kernel(op) and set(names_matching(plain)).isdisjoint(fault.ops):
         return None
     return _EVERY_CALL if is_users or fault.name not in _SCREENS else _SCREENS[fault.name](plain, target)
 
 
-def _reaches_a_kernel(op: OpOverload) -> bool:
+@functools.cache
+def reaches_a_kernel(op: OpOverload) -> bool:
     """An operator that is made of others meets a general fault in those."""
     if kernels.is_made_of_others(op):
         return bool(kernels.has_kernel(op, "PrivateUse1") and kernels.compiled_kernel_file(op, "PrivateUse1"))

@@ -227,7 +227,10 @@ def test_a_busy_operator_has_no_hook_until_a_tensor_that_needs_it_appears(monkey
     kept.append(deep)
     with fxfix.enable() as cures:
         assert (deep * 2).dim() == 9 and met(cures) == {"rank"}
-    with fxfix.enable(target="A2:9.0.0", disable=["rank", "float64", "missing_dtype", "unfold_backward_negative_axis"]):
+    with fxfix.enable(
+        target="A2:9.0.0",
+        disable=["rank", "float64", "missing_dtype", "complex_indexing", "unfold_backward_negative_axis"],
+    ):
         assert not any(map(is_hooked, plain))
 
 

@@ -71,7 +71,7 @@ def test_elements_keep_their_bits_and_rounding_where_a_dtype_is_missing():
         (lambda x: (torch.cat([x, x]), x.roll(1), x * 3, x == 5, x[[2, 0]]), [big]),
         (lambda x: (x.conj().roll(1), x.repeat_interleave(2, 0), x.any(0), x.nan_to_num()), [spectrum]),
         (
-            lambda a, b: (a.mH.mm(b), torch.addmm(a, a, b, beta=0, alpha=2j), torch.vdot(a[0], b[0])),
+            lambda a, b: (a.mH @ b, torch.addmm(a, a, b, beta=0, alpha=2j), torch.vdot(a[0], b[0])),
             [square(), square()],
         ),
         (lambda x: torch.searchsorted(x, x), [halves]),
