@@ -15,9 +15,9 @@ from fxfix.patterns.toolkit import for_real
 Unary = Callable[[Tensor], Tensor]
 
 
-def horner(coefficients: Sequence[float], t: Tensor) -> Tensor:
+def horner(coefficients: Sequence[Any], t: Tensor) -> Tensor:
     """The polynomial with these coefficients, lowest first."""
-    total: Any = coefficients[-1]
+    total = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = t * total + coefficient
     result: Tensor = total

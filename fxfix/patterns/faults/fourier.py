@@ -1,5 +1,6 @@
 """The three operators behind `torch.fft`, `torch.stft` and `torch.istft`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -84,7 +85,8 @@ def _mixers(length: int, normalization: int, trailing_axes: int, dtype: torch.dt
     """What multiplies the mirrored spectrum, and what multiplies its conjugate: 1 + iw and 1 - iw, for each root w."""
     cos, sin = roots(torch.arange(length // 2, 0, -1), length, inverse=True)
     mixers = torch.stack([torch.stack([1 - sin, cos], -1), torch.stack([1 + sin, -cos], -1)])
-    return (mixers / length ** (normalization / 2)).view(2, -1, *[1] * trailing_axes, 2).to(dtype)
+    mixers = mixers / math.sqrt(length) ** normalization
+    return mixers.view(2, -1, *[1] * trailing_axes, 2).to(dtype)
 
 
 def _conjugator(bins: int, trailing_axes: int, dtype: torch.dtype) -> Tensor:

@@ -1,12 +1,15 @@
 """Operators on lists of tensors: the `_foreach` family, and the fused optimizers."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxfix.patterns.arguments import call_by_name
 from fxfix.patterns.fault import GE, Call, Decline, Example, Fault, ReadInSource, Scope, Trigger
+from fxfix.patterns.lowerings.optimizers import adam_by_tensor, sgd_by_tensor
 from fxfix.patterns.lowerings.tensor_lists import FOREACH, one_tensor_at_a_time
 from fxfix.patterns.toolkit import aten
 
@@ -84,27 +87,34 @@ def _plain_sgd(x: Tensor, grad: Tensor) -> Tensor:
 TRACED_FUSED_OPTIMIZER = Fault(
     "traced_fused_optimizer",
     trigger=Trigger.TRACING,
-    reason="PyTorch fails an assertion in tracing a fused optimizer whose list of unused states is empty",
+    reason="PyTorch cannot trace fused SGD, nor a fused optimizer whose list of unused states is empty",
     evidence=ReadInSource("PyTorch, torchgen/gen_functionalization_type.py"),
     symptoms=[r"mutating a non-functional tensor with a functional tensor"],
     examples=[Example(_plain_sgd, lambda: [torch.randn(3), torch.randn(3)])],
 )
 
 
-def _in_two_steps(functional: Any) -> Callable[..., Any]:
+def _written_out(in_place: Any, functional: Any, lowered: Callable[..., Any]) -> Callable[..., Any]:
     def update(*lists: list[Tensor], **settings: Any) -> Any:
-        """Trace the form that returns the new tensors, and copy those over the old."""
-        if all(lists):
+        """Write out the update, and copy the new tensors over the old."""
+        if all(lists) and in_place.has_kernel_for_dispatch_key(torch._C.DispatchKey.Meta):
             return NotImplemented
-        for olds, news in zip(lists, functional(*lists, **settings), strict=False):
-            for old, new in zip(olds, news, strict=True):
-                old.detach().copy_(new)
+        with torch.no_grad():
+            results = call_by_name(lowered, SimpleNamespace(op=functional), lists, settings)
+            for olds, news in zip(lists, results, strict=False):
+                for old, new in zip(olds, news, strict=True):
+                    old.copy_(new)
         return None
 
     return update
 
 
-for _name in ("fused_adam", "fused_adamw", "fused_sgd"):
+for _name, _lowered in {
+    "fused_adam": adam_by_tensor,
+    "fused_adamw": adam_by_tensor,
+    "fused_sgd": sgd_by_tensor,
+}.items():
     for _overload, _suffix in (("default", ""), ("tensor_lr", "_tensor_lr")):
-        _cure_for = TRACED_FUSED_OPTIMIZER.cure_for(f"aten._{_name}_.{_overload}", name=f"copy_back_{_name}{_suffix}")
-        _cure_for(_in_two_steps(getattr(getattr(aten, f"_{_name}"), _overload)))
+        _ops = [getattr(getattr(aten, f"_{_name}{mark}"), _overload) for mark in ("_", "")]
+        _cure = _written_out(_ops[0], _ops[1], _lowered)
+        TRACED_FUSED_OPTIMIZER.cure_for(_ops[0], name=f"write_out_{_name}{_suffix}")(_cure)

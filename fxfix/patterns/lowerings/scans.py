@@ -55,7 +55,7 @@ def _product(x: Tensor, dim: int) -> Tensor:
         return functools.reduce(torch.mul, x.split(1, dim)) if size else x.sum(dim, keepdim=True) + 1
     if is_integral(x):
         return _halved(x, dim, size)
-    exponents = []
+    exponents: list[Tensor] = []
     while x.shape[dim] > 1:
         x, exponent = split_exponent(x)
         x, exponents = _halved(x, dim, SAFE_DOUBLINGS), [*exponents, exponent.sum(dim, keepdim=True)]

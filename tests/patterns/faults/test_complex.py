@@ -94,7 +94,9 @@ def test_the_reported_table_lookup_is_cured_in_eager_mode_on_every_release():
         return torch.view_as_complex(table)[rows], table[rows], torch.view_as_complex(table).conj()[rows]
 
     result = run(look_up, [torch.randn(64, 8, 2), torch.tensor([0, 5, 9])], compiler="eager", target="A3:9.0.0")
-    assert [event.cure for event in result.report.events for _ in range(event.count)] == ["index_real_view"] * 2
+    assert [event.cure for event in result.report.events for _ in range(event.count)] == ["index_real_view"] * 2, (
+        result.report
+    )
 
 
 def test_a_selection_of_unknown_size_goes_to_the_cpu():

@@ -175,7 +175,7 @@ def test_the_tables_of_a_long_transform_are_small(length, most_bytes):
 
 
 def test_fallback_keeps_the_native_fft():
-    native = ["aten._fft_r2c", "aten._fft_c2r", "aten._fft_c2c"]
+    native = ["aten.stft", "aten._fft_c2r", "npu.stft_backward", "npu.fft_c2r_backward"]  # as NPU tensors trace it
     inputs = [torch.randn(2, 8192, requires_grad=True), torch.hann_window(2048)]
     result = run(round_trip, inputs, whole=False, fallback=native, strict=True, **ROUNDING)
     assert set(result.outside) == {f"{name}.default" for name in native}

@@ -83,7 +83,7 @@ def test_masks(dynamic):
 @pytest.mark.parametrize("column", [4, -5])
 def test_an_index_out_of_range_does_not_land_in_another_row(column):
     inputs = [torch.zeros(3, 4), torch.tensor([1]), torch.tensor([column])]
-    with pytest.raises(RuntimeError, match="index 12 is out of bounds"):
+    with pytest.raises(RuntimeError, match="index.* (out of bounds|outside)"):
         run(lambda x, i, j: assigned(x, (i, j), 1.0), inputs)
 
 

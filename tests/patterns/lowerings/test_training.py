@@ -63,6 +63,16 @@ def test_a_scaled_clipped_and_fused_step_is_one_graph():
     assert len(run(step, inputs).graphs) == 1
 
 
+@pytest.mark.parametrize("momentum", [0.0, 0.9])
+def test_a_fused_step_traces_with_and_without_states(momentum):
+    def step(x, grad, velocity):
+        settings = dict(weight_decay=0.1, dampening=0.0, nesterov=False, maximize=False, is_first_step=False)
+        torch._fused_sgd_([x], [grad], [velocity] if momentum else [], momentum=momentum, lr=0.1, **settings)
+        return x * 2
+
+    assert len(run(step, [torch.randn(3), torch.randn(3), torch.randn(3)]).graphs) == 1
+
+
 def test_lists_that_the_kernels_do_not_take_go_one_tensor_at_a_time():
     def function(floats, mixed):
         return (
