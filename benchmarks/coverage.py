@@ -109,9 +109,11 @@ def sweep(names, options):
         if not is_whole(outcomes):
             print(f"{name}: {shortfall(outcomes)}", file=sys.stderr, flush=True)
         if options.plain:
-            row, admitted = kept.rows.get(f"{PLAIN} {name}"), {case for o in outcomes for case in o["cases"]} or None
+            key = f"{PLAIN} {name}{' first' * options.plain_first}"
+            admitted = {case for outcome in outcomes[: 1 if options.plain_first else None] for case in outcome["cases"]}
+            row = kept.rows.get(key)
             if row is None and not options.report:
-                row = kept.measure(f"{PLAIN} {name}", crashed, measure, name, PLAIN, admitted, options)
+                row = kept.measure(key, crashed, measure, name, PLAIN, admitted or None, options)
             found[PLAIN] |= {name: counted(row)} if row else {}
     kept.close()
     return found
@@ -156,6 +158,7 @@ def main(arguments=None):
     parser.add_argument("--match", default="", help="only operators whose name has this regular expression")
     parser.add_argument("--slice", type=journal.positive, help="only this many operators, picked by the seed")
     parser.add_argument("--no-plain", dest="plain", action="store_false", help="leave plain torchair out")
+    parser.add_argument("--plain-first", action="store_true", help="give plain torchair each first sample only")
     journal.add_options(parser)
     options = parser.parse_args(arguments)
     dtype = getattr(torch, options.dtype)

@@ -8,9 +8,11 @@ from torch.fx import Graph, Node
 from fxfix.graph import layout, nodes
 from fxfix.graph.nodes import Place
 from fxfix.patterns.arguments import signature
+from fxfix.patterns.fault import operator_name
 from fxfix.patterns.operators import MAX_AXES, NARROWER, RESHAPES
 
 aten = torch.ops.aten
+_CASTS = ("aten._to_copy.default", "npu._npu_dtype_cast.default")
 _OTHER_WAY = {
     aten.view_as_real.default: aten.view_as_complex.default,
     aten.view_as_complex.default: aten.view_as_real.default,
@@ -58,7 +60,7 @@ def _undoes_its_source(node: Node) -> bool:
         return False
     source = node.all_input_nodes[0]
     is_cast = node.target is aten._to_copy.default
-    if source.target not in ((node.target,) if is_cast else RESHAPES):
+    if operator_name(source.target) not in _CASTS if is_cast else source.target not in RESHAPES:
         return False
     if {nodes.place_of(node), nodes.place_of(source)} != {Place.GRAPH}:
         return False

@@ -9,6 +9,7 @@ from torch import Tensor
 from fxfix.patterns.calls import lowers_without
 from fxfix.patterns.converted import IN_GE, in_converters, lowers_alike
 from fxfix.patterns.fault import Call, Decline, Example, Fault
+from fxfix.patterns.lowerings import reductions
 from fxfix.patterns.toolkit import aten
 
 
@@ -54,3 +55,6 @@ def name_each_axis(x: Tensor, dim: Sequence[int] | None, correction: float | Non
     if not _suits_kernel(x, dim, correction):
         raise Decline("the kernel does not take this input or correction")
     return x.std(_axes(x, dim), correction=correction, keepdim=keepdim)
+
+
+STD_AXES.cure(reductions.std)
