@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trust-remote-code", action="store_true", help="run the code that comes with it")
 
     add = parser.add_argument_group("options of the backend").add_argument
-    add("--compiler", help="torchair (the default), inductor or eager")
+    add("--compiler", help="torchair (the default), npugraph_ex, inductor or eager")
     for name, meaning in _LISTS.items():
         add(f"--{name}", metavar="NAME", action="append", default=[], help=f"{meaning}; repeat it, or use commas")
     add("--verify", action="store_true", help="search for the node behind any failure or wrong number")

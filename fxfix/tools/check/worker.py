@@ -44,8 +44,8 @@ def _load_vendors_code(request: Request, options: Options, target: Target) -> st
     """Load the simulator, or else torchair alone and return why."""
     if request.settings.cpu:
         why_cpu = "that was asked for"
-    elif options.compiler in ("inductor", "npugraph_ex"):
-        why_cpu = f"{options.compiler} needs a real chip for NPU tensors"
+    elif options.compiler == "inductor":
+        why_cpu = "inductor needs a real chip for NPU tensors"
     elif simulator.is_active():
         return None
     else:
