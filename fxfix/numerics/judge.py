@@ -33,7 +33,9 @@ class Verdict:
 
     @property
     def problem(self) -> str | None:
-        first, *others = list(self.problems.values()) or [None]
+        if self.ok:
+            return None
+        first, *others = self.problems.values()
         return f"{first} (and {len(others)} more of the results)" if others else first
 
 

@@ -40,7 +40,7 @@ class Rounding(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, seed: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._generator = torch.Generator().manual_seed(seed)
         self._table = torch.randn(_TABLE, generator=self._generator, dtype=torch.float32, device="cpu")
         self._seen_to_round: set[Any] = set()
@@ -138,7 +138,7 @@ def _is_equal(narrow: Tensor, wide: Tensor) -> bool:
 def _converted(dtypes: Mapping[torch.dtype, torch.dtype], values: Any) -> Any:
     """Copies in other dtypes. An NPU has no float64, so those are made on the CPU."""
     present = {getattr(leaf, "dtype", leaf) for leaf in tree_leaves(values) if isinstance(leaf, Tensor | torch.dtype)}
-    needs_cpu = any(dtypes.get(dtype) in _NARROWER for dtype in present)
+    needs_cpu = any(narrow in present for narrow, wide in dtypes.items() if wide in _NARROWER)
 
     def convert(value: Any) -> Any:
         if isinstance(value, Tensor):

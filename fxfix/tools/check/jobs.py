@@ -34,7 +34,7 @@ def training(subject: Subject) -> Subject:
 
     def step(*args: Any, **kwargs: Any) -> Tensor:
         loss = _loss_of(model(*args, **kwargs))
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()

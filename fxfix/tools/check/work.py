@@ -61,7 +61,7 @@ class EagerCounter(modes.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._work: defaultdict[Place, Counter[str]] = defaultdict(Counter)
 
     @classmethod

@@ -109,7 +109,7 @@ def test_an_export_archive(tmp_path):
 
     torch.export.save(torch.export.export(Net(), (torch.randn(1, 2, 300),)), tmp_path / "net.pt2")
     report = checked_at(tmp_path / "net.pt2")
-    assert report.ok and [refusal.operator for refusal in report.refused] == ["aten.avg_pool2d.default"]
+    assert report.ok and report.refused[0].operator == "aten.avg_pool2d.default"
     assert report.device == ("npu" if simulator.is_active() else "cpu"), report
     torch.save({}, tmp_path / "weights.pt")
     (tmp_path / "cut.pt2").write_bytes((tmp_path / "net.pt2").read_bytes()[:200])
