@@ -14,14 +14,14 @@ from fxfix.patterns.toolkit import aten, is_static, widened
 MAX_STEPS = 128
 
 
-def _check_length(x: Tensor) -> None:
-    if not is_static(x.shape[0]) or x.shape[0] > MAX_STEPS:
-        raise Decline(f"only a fixed length of up to {MAX_STEPS} steps is written out")
+def check_length(x: Tensor, most: int = MAX_STEPS) -> None:
+    if not is_static(x.shape[0]) or x.shape[0] > most:
+        raise Decline(f"only a fixed length of up to {most} steps is written out")
 
 
 def _projected(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    _check_length(x)
-    product = widened(x).flatten(0, 1).mm(widened(weight)).unflatten(0, x.shape[:2])
+    check_length(x)
+    product: Tensor = widened(x).flatten(0, 1).mm(widened(weight)).unflatten(0, x.shape[:2])
     return product if bias is None else product + widened(bias)
 
 
@@ -83,7 +83,7 @@ def lstm_backward(
     gates: Sequence[Tensor],
 ) -> list[Tensor]:
     """From the gradients of the output and the last two states: those of x, both weights, the bias and both states."""
-    _check_length(x)
+    check_length(x)
     (hiddens, cells), back = every, widened(w_hidden).mT
     by_cell, by_gate = (slopes.unbind() for slopes in lstm_slopes(gates, _previous(first[1], cells), cells))
     grad_hidden, grad_cell = (torch.zeros_like(widened(first[0])) if g is None else widened(g) for g in grads[1:])
@@ -130,7 +130,7 @@ def gru_backward(
     gates: Sequence[Tensor],
 ) -> list[Tensor]:
     """From the gradients of the output and the last state: those of x, both weights, both biases and the state."""
-    _check_length(x)
+    check_length(x)
     (reset, update, new, recalled), before = map(widened, gates), _previous(first, hiddens)
     by_new = aten.tanh_backward(1 - update, new)
     shared = [aten.sigmoid_backward(by_new * recalled, reset), aten.sigmoid_backward(before - new, update)]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfix.patterns.fault import GE, Call, Decline, Documented, Example, Fault, Reported, Scope, Trigger
+from fxfix.patterns.fault import ACLNN, GE, Call, Decline, Documented, Example, Fault, Reported, Scope, Trigger
 from fxfix.patterns.traced import while_tracing
 
 QUANT, WEIGHT_QUANT = "npu.npu_quant_matmul.default", "npu.npu_weight_quant_batchmatmul.default"
@@ -76,7 +76,7 @@ QUANT_BATCH = Fault(
     op=[QUANT, WEIGHT_QUANT],
     when=_is_batched,
     reason="a quantised matmul takes its tokens, or their scales, along one axis only",
-    applies=_DOCUMENTED,
+    applies=Scope(routes={ACLNN}, families=_DOCUMENTED.families),  # a trace is cured by the next fault
     evidence=[Reported("https://github.com/vllm-project/vllm-ascend/issues/3257"), _MANUAL, _WEIGHT_MANUAL],
     symptoms=[
         r"(?i)pertoken_?scale\w* (dim num |should be 1|must be 1)",

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from fxfix.patterns.fault import Call
 from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import widened
 
@@ -24,10 +25,10 @@ def _at_each_score(
             return result, []
         return result[0], [each for each in result[1:] if each is not None]  # what it has summed for its buffers
 
-    mapped = one
+    mapped, results = one, cast(Any, (0, None))
     for axis in reversed(range(4)):
         indices = [0 if index == axis else None for index in range(4)]
-        mapped = torch.vmap(mapped, (*[0] * len(before), *indices, *[0] * len(after)), (0, None))
+        mapped = torch.vmap(mapped, (*[0] * len(before), *indices, *[0] * len(after)), results)
     places = [torch.arange(size, dtype=torch.int32, device=like.device) for size in like.shape]
     return mapped(*before, *places, *after)
 
@@ -48,7 +49,7 @@ def _scores(
 
 
 @lowering("higher_order.flex_attention")
-def dense_flex_attention(**given: Any) -> tuple[Tensor, ...]:
+def dense_flex_attention(call: Call, **given: Any) -> tuple[Tensor, ...]:
     """Write it out as two matrix products and a softmax, with the score's function applied to all the scores."""
     query, key, value, modify, blocks, scale, _, *buffers = given.values()
     _, scores, _ = _scores(query, key, scale, modify, blocks[-1], buffers)
@@ -57,7 +58,7 @@ def dense_flex_attention(**given: Any) -> tuple[Tensor, ...]:
     total = weights.sum(-1, keepdim=True)
     output = (weights @ _for_each_head(value, query) / total.clamp(min=1)).to(query.dtype)
     results = output, ((peak + total.log()) / _LN2).squeeze(-1), (peak / _LN2).squeeze(-1)
-    return results if torch.__version__ >= (2, 9) else results[:2]
+    return results[: len(call.result)]
 
 
 @lowering("higher_order.flex_attention_backward", name="dense_flex_attention")
@@ -73,7 +74,7 @@ def dense_flex_attention_backward(**given: Any) -> tuple[Any, ...]:
     slopes = torch.where(is_seen, widened(slopes) * scale, 0)
 
     def for_group(grad: Tensor, like: Tensor) -> Tensor:
-        return grad.unflatten(1, (like.shape[1], -1)).sum(2).sum_to_size(like.shape).to(like.dtype)
+        return torch.unflatten(grad, 1, (like.shape[1], -1)).sum(2).sum_to_size(like.shape).to(like.dtype)
 
     found, wanted = iter(summed), joint.graph.find_nodes(op="output")[0].args[0][5:]
     return (
@@ -93,4 +94,4 @@ def add_into_zeros(shape: Sequence[int], indices: Sequence[Tensor], vals: Tensor
     flat = places[0].long() % shape[0]
     for place, size in zip(places[1:], shape[1:], strict=True):
         flat = flat * size + place % size
-    return values.new_zeros(math.prod(shape)).index_add(0, flat, values).view(shape)
+    return torch.index_add(values.new_zeros(math.prod(shape)), 0, flat, values).view(shape)

@@ -15,6 +15,9 @@ from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, widened
 
 _LSTM_MODE = 2
+# A deep stack reaches the graph a layer at a time, and its backward does not say how deep it is. Written out, many long
+# layers take minutes to compile and thousands of small kernels to run.
+_STEPS_IN_A_STACK = 64
 
 
 def _like_results(call: Call, results: Sequence[Any]) -> list[Any]:
@@ -54,6 +57,7 @@ def unroll_lstm_layer(x: Tensor, weight: Tensor, bias: Tensor, h: Tensor, c: Ten
     """Write out each step, with the inputs projected all at once."""
     if given["flag_seq"] or given["direction"]:
         raise Decline("it has sequences of several lengths, or runs backwards")
+    recurrence.check_length(x, _STEPS_IN_A_STACK)
     hiddens, cells, (i, f, j, o) = recurrence.lstm(x, weight[: x.shape[2]], weight[x.shape[2] :], bias, h[0], c[0])
     return _like_results(call, [hiddens, hiddens, cells, i, j, f, o, cells.tanh()])
 
@@ -61,6 +65,7 @@ def unroll_lstm_layer(x: Tensor, weight: Tensor, bias: Tensor, h: Tensor, c: Ten
 @lowering("npu.npu_lstm_backward.default", name="unroll_lstm")
 def unroll_lstm_layer_backward(x: Tensor, weight: Tensor, hx: Tensor, cx: Tensor, call: Call, **given: Any) -> Any:
     """Write out each step, with the inputs projected all at once."""
+    recurrence.check_length(x, _STEPS_IN_A_STACK)
     grads, gates = [given["grady"], _last(given["gradh"]), _last(given["gradc"])], [given[name] for name in "ifjo"]
     weights, every = (weight[: x.shape[2]], weight[x.shape[2] :]), [given["h_output"], given["c_output"]]
     dx, dw_input, dw_hidden, db, dh, dc = recurrence.lstm_backward(grads, x, *weights, [hx[0], cx[0]], every, gates)
@@ -123,7 +128,12 @@ def unroll_gru_layer_backward(x: Tensor, hx: Tensor, call: Call, **given: Any) -
 def _gru_weights(params: Sequence[Tensor], row: int, rows: int) -> list[Any]:
     count = len(params) // rows
     w_input, w_hidden, *biases = params[row * count : (row + 1) * count]
-    return [w_input.mT, w_hidden.mT, *(biases or [None, None])]
+    return [w_input.mT, w_hidden.mT, *biases, *[None] * (2 - len(biases))]
+
+
+def _check_stack(x: Tensor, hx: Tensor, given: dict[str, Any]) -> None:
+    if hx.shape[0] > 1:
+        recurrence.check_length(_steps_first(x, given), _STEPS_IN_A_STACK)
 
 
 def _turned(x: Any, is_reversed: int) -> Any:
@@ -135,6 +145,7 @@ def unroll_gru(x: Tensor, hx: Tensor, params: Sequence[Tensor], call: Call, **gi
     """Write out each step, with the inputs projected all at once."""
     if given["dropout"] and given["train"] and given["num_layers"] > 1:
         raise Decline("it has dropout between its layers")
+    _check_stack(x, hx, given)
     x, directions, last, saved = _steps_first(x, given), 1 + given["bidirectional"], [], []
     for first in range(0, hx.shape[0], directions):
         for back in range(directions):
@@ -149,6 +160,7 @@ def unroll_gru(x: Tensor, hx: Tensor, params: Sequence[Tensor], call: Call, **gi
 @lowering("npu._gru_npu_backward.default", name="unroll_gru")
 def unroll_gru_backward(x: Tensor, hx: Tensor, params: Sequence[Tensor], call: Call, **given: Any) -> Any:
     """Write out each step, with the inputs projected all at once."""
+    _check_stack(x, hx, given)
     rows, directions, grad = hx.shape[0], 1 + given["bidirectional"], _steps_first(given["grad_y"], given)
     found = {}
     for first in reversed(range(0, rows, directions)):

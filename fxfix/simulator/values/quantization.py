@@ -25,7 +25,7 @@ def unpacked_int4(x: Tensor) -> Tensor:
 @models("npu::npu_convert_weight_to_int4pack", ignores=["inner_k_tiles"])
 def packed_int4(weight: Tensor) -> Tensor:
     require(not weight.is_floating_point(), "float4 weights")
-    return ((weight.int().unflatten(-1, (-1, 8)) & 15) << _NIBBLES).sum(-1).int()
+    return ((torch.unflatten(weight.int(), -1, (-1, 8)) & 15) << _NIBBLES).sum(-1).int()
 
 
 def _integer(code: int | torch.dtype | None) -> torch.dtype:

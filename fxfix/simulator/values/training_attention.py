@@ -120,7 +120,7 @@ def attention_grad(
         *found, part = scores.backward(dy[:, :, rows], output[:, :, rows], *statistics)
         for grad, place, computed in zip(grads, (rows, columns, columns), found, strict=True):
             grad[:, :, place] = computed  # type: ignore[assignment]
-        sink = part if sink is None else sink + part
+        sink = part if sink is None or part is None else sink + part
     return in_layout(grads[0], layout), in_layout(grads[1], layout), in_layout(grads[2], layout), sink
 
 

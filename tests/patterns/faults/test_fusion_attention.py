@@ -74,7 +74,9 @@ def direct(q, k, v, layout, mask=None, bias=None, name="npu_fusion_attention_v3"
     return (y.unflatten(2, (4, -1)) if "H" in layout else y).permute([order.index(axis) for axis in range(4)])
 
 
-@pytest.mark.parametrize("disable", [[], ["older_fusion_attention"]], ids=["fused", "written out"])
+@pytest.mark.parametrize(
+    "disable", [[], pytest.param(["older_fusion_attention"], marks=pytest.mark.slow)], ids=["fused", "written out"]
+)
 def test_every_layout_with_wide_values_and_masks_that_the_kernel_refuses(disable):
     def layouts(q, k, v, mask):
         found = [direct(q, k, v, layout, mask) for layout in ("BSND", "BSH", "SBH")]
@@ -130,6 +132,14 @@ def test_dropout_stays_in_the_kernel_and_in_the_graph(function, dynamic):
     with ge.watch() as graphs:
         assert_drops_alike_both_ways(torch.compile(function, backend=fxfix.backend(strict=True), dynamic=dynamic))
     assert {op.type for graph in graphs for op in graph.ge} >= FUSED and not any(graph.note for graph in graphs)
+
+
+def test_dropout_beside_a_bias_is_written_out():
+    def biased(q, k, v):
+        bias = q.new_ones(2, 4, 1, 32)  # the same for every key, so that it changes no weight
+        return npu.npu_fusion_attention(q, k, v, 4, "BNSD", bias, scale=0.1, keep_prob=0.75)[0].sin()
+
+    assert_drops_alike_both_ways(torch.compile(biased, backend=fxfix.backend(strict=True)))
 
 
 def test_a_checkpoint_keeps_only_the_mask_of_a_plain_dropout():

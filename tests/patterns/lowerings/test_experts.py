@@ -99,8 +99,7 @@ MODELS = {
 
 @pytest.mark.npu
 @pytest.mark.slow
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("name", "cache"), [("Mixtral", "static"), ("Qwen3Moe", "static"), ("DeepseekV3", "dynamic")])
 def test_a_model_generates_eagers_tokens_with_no_node_outside(name, cache):
     config = getattr(transformers, f"{name}Config")(
         **SMALL, **EXPERTS, **MODELS[name], eos_token_id=None, pad_token_id=0

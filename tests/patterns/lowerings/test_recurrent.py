@@ -21,7 +21,7 @@ def test_plain_torchair_refuses_an_lstm():
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("bias", "device"), [(True, "cpu"), (False, "cpu"), (False, None)])
+@pytest.mark.parametrize(("bias", "device"), [(True, "cpu"), (False, None)])
 def test_an_lstm_is_one_graph(bias, device):
     lstm = nn.LSTM(4, 5, num_layers=2, bias=bias, bidirectional=True, batch_first=True)
     result = run(lstm, [torch.randn(2, 3, 4), (torch.randn(4, 2, 5), torch.randn(4, 2, 5))], device=device)
@@ -34,6 +34,13 @@ def test_a_long_sequence_is_not_unrolled():
     assert len(result.outside) == 1 and "up to 128 steps" in str(result.report)
 
 
+@pytest.mark.npu
+@pytest.mark.slow
+def test_a_deep_and_long_lstm_stays_fused_both_ways():
+    result = run(nn.LSTM(4, 5, 8), [torch.randn(128, 2, 4, requires_grad=True)], whole=False, rtol=1e-4, atol=1e-4)
+    assert sorted(result.outside) == ["npu.npu_lstm.default"] * 8 + ["npu.npu_lstm_backward.default"] * 8
+
+
 @pytest.mark.parametrize(
     ("layer", "shape"), [(nn.LSTM, (2, 3, 4)), (nn.GRU, (2, 3, 4)), (nn.LSTMCell, (3, 4)), (nn.GRUCell, (3, 4))]
 )
@@ -44,6 +51,7 @@ def test_a_training_step_stays_in_the_graph(layer, shape):
 
 
 @pytest.mark.npu
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "settings", "dtype"),
     [

@@ -188,11 +188,15 @@ def draw_the_mask_first(**given: Any) -> tuple[Any, ...]:
     is_older = "seed" in given  # its seed is a plain number, which every compiler takes for the constant 0
     if not is_older and not operators.is_for_ge.get():
         raise Decline("its seed is a tensor, which the eager kernels read")
-    arguments, restored = in_converted_layout(given, "query", "key", "value")
-    query, key = arguments["query"], arguments["key"]
-    shape = fusion.scores_shape(query, key, given["head_num"], arguments["input_layout"])
-    arguments["dropout_mask"] = operators.DROPOUT_MASK(query.detach(), shape, 1 - given["keep_prob"])
-    names = ["query", "key", "value", "scale", *operators.SETTINGS]
-    output, peak, total = operators.FORWARD(*(arguments[name] for name in names))
+    query = given["query"]
+    shape = fusion.scores_shape(query, given["key"], given["head_num"], fusion.plain_layout(given))
+    given["dropout_mask"] = operators.DROPOUT_MASK(query.detach(), shape, 1 - given["keep_prob"])
+    if given["pse"] is not None:  # no converter takes a bias
+        output, peak, total = fusion.forward(given)
+    else:
+        arguments, restored = in_converted_layout(given, "query", "key", "value")
+        names = ["query", "key", "value", "scale", *operators.SETTINGS]
+        output, peak, total = operators.FORWARD(*(arguments[name] for name in names))
+        output = restored(output, query)
     state = (0, 0, 0) if is_older else (query.new_zeros(1, dtype=torch.int64) for _ in range(2))
-    return restored(output, given["query"]), peak, total, query.new_zeros(0), *state
+    return output.contiguous(), peak.contiguous(), total.contiguous(), query.new_zeros(0), *state
