@@ -142,6 +142,15 @@ def test_dropout_beside_a_bias_is_written_out():
     assert_drops_alike_both_ways(torch.compile(biased, backend=fxfix.backend(strict=True)))
 
 
+def test_dropout_on_packed_sequences_leaves_the_graph_with_its_seed():
+    def packed(*operands):
+        q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in operands)
+        settings = dict(scale=0.1, keep_prob=0.75, actual_seq_qlen=[96, 192], actual_seq_kvlen=[32, 64])
+        return npu.npu_fusion_attention(q, k, v, 4, "TND", **settings)[0].view(2, 96, 4, 32).transpose(1, 2).sin()
+
+    assert_drops_alike_both_ways(torch.compile(packed, backend=fxfix.backend(), fullgraph=True))
+
+
 def test_a_checkpoint_keeps_only_the_mask_of_a_plain_dropout():
     saved = []
     compiled = torch.compile(checkpointed(dropping_by_hand), backend=fxfix.backend(strict=True))

@@ -180,6 +180,14 @@ ATTENTION_DROPOUT = Fault(
 )
 
 
+def _with_seed_in_tensors(given: dict[str, Any]) -> Any:
+    """The older operator's call, made to the newer one. It cannot stay in a GE graph, but its gradient is right."""
+    arguments = {name: value for name, value in given.items() if name not in ("dropout_mask", "seed", "offset")}
+    for name in ("actual_seq_qlen", "actual_seq_kvlen"):
+        arguments[name] = None if given[name] is None else torch.tensor(given[name], device="cpu")
+    return torch.ops.npu.npu_fusion_attention_v3.default(**arguments)
+
+
 @while_tracing(ATTENTION_DROPOUT, FORWARD, FORWARD_V3)
 def draw_the_mask_first(**given: Any) -> tuple[Any, ...]:
     """Draw the mask as an operator of its own, a bit for each score, and hand it to the kernel both ways."""
@@ -189,6 +197,9 @@ def draw_the_mask_first(**given: Any) -> tuple[Any, ...]:
     if not is_older and not operators.is_for_ge.get():
         raise Decline("its seed is a tensor, which the eager kernels read")
     query = given["query"]
+    is_plain = given["input_layout"].upper() != "TND" and given["prefix"] is None and given.get("sink") is None
+    if is_older and not is_plain and _kernel() is getattr(torch.ops.npu, "npu_fusion_attention_v3", NotImplemented):
+        return *_with_seed_in_tensors(given)[:4], 0, 0, 0
     shape = fusion.scores_shape(query, given["key"], given["head_num"], fusion.plain_layout(given))
     given["dropout_mask"] = operators.DROPOUT_MASK(query.detach(), shape, 1 - given["keep_prob"])
     if given["pse"] is not None:  # no converter takes a bias
