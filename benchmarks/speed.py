@@ -1,11 +1,12 @@
 """The speed and memory figures. With no argument it measures them all, and writes them into docs/figures.md.
 
-    python -m benchmarks.speed [cures | compile | calls | istft | scaling]
+    python -m benchmarks.speed [cures | compile | programs | lstm | calls | istft | scaling]
 
-Nothing runs on an NPU: torchair's real converters build each GE graph, and the CPU computes the ATen graph behind it.
+Nothing runs on an NPU: the real torch_npu and torchair trace and convert NPU tensors in the simulator.
 """
 
 import gc
+import itertools
 import multiprocessing
 import platform
 import re
@@ -19,23 +20,30 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from benchmarks.programs import DYNAMIC, Program
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 import fxfix
 from benchmarks.cure_cases import CASES, TIMED
-from fxfix.simulator import front_end, ge, wheel
+from fxfix.errors import first_line
+from fxfix.graph.nodes import copy_graph
+from fxfix.simulator import ge
 
 PAGE = Path(__file__).parent.parent / "docs" / "figures.md"
 TARGET = "A2:8.3.RC2"
-LIMITS = dict(zip(TIMED, (0.6, 0.6, 20), strict=True))
+LIMITS = dict(zip(TIMED, (0.37, 0.29, 8), strict=True))
 
 
-def load_front_end():
+def start_simulator():
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     warnings.simplefilter("ignore")
-    return front_end.load(wheel.fetch(say=say))
+    torch._dynamo.config.run_gc_after_compile = False
+    fxfix.simulate(TARGET)
+    import torchair
+
+    return torchair
 
 
 def say(message):
@@ -90,8 +98,18 @@ def handed_to_ge(function, inputs):
     """The GE graphs of one call."""
     torch._dynamo.reset()
     with ge.watch() as graphs:
-        torch.compile(function, backend=fxfix.backend(target=TARGET), dynamic=False)(*inputs)
+        torch.compile(function, backend=fxfix.backend(target=TARGET), dynamic=False)(*(x.npu() for x in inputs))
     return graphs
+
+
+def on_the_cpu(gm):
+    """The ATen graph that GE was given, for CPU tensors: the simulator's own copies would swamp a cure's time."""
+    gm = copy_graph(gm)
+    for node in gm.graph.nodes:
+        if "device" in node.kwargs:
+            node.update_kwarg("device", torch.device("cpu"))
+    gm.recompile()
+    return gm
 
 
 def in_order(graph, inputs):
@@ -107,12 +125,13 @@ def cures():
         say(name)
         inputs = [torch.randn(shape) for shape in shapes]
         (graph,) = handed_to_ge(function, inputs)
-        arguments, memory = in_order(graph, inputs), PeakMemory(graph.fx)
+        arguments, gm = in_order(graph, inputs), on_the_cpu(graph.fx)
+        memory = PeakMemory(gm)
         results = memory.run(*arguments)
         peak = f"{memory.peak / 2**20:.1f} MiB, {memory.peak / size_of([inputs, results]):.1f} times"
         row = [name, "×".join(map(str, shapes[0])), ge_count([graph]), peak]
         if name in TIMED:
-            ratio, _ = median_ratio(lambda: graph.fx(*arguments), lambda: function(*inputs), 201)  # noqa: B023
+            ratio, _ = median_ratio(lambda: gm(*arguments), lambda: function(*inputs), 201)  # noqa: B023
             timed.append([*row, f"**{ratio:.2f}**", LIMITS[name]])
         else:
             others.append(row)
@@ -132,31 +151,56 @@ def clean_model(name):
     from benchmarks.models import build
 
     model, inputs = build(name)
-    return model.eval(), inputs
-
-
-def graph_peak(graphs):
-    peaks = []
-    for graph in graphs:
-        memory = PeakMemory(graph.fx)
-        memory.run(*(torch.zeros(example.shape, dtype=example.dtype) for example in graph.example_inputs))
-        peaks.append(memory.peak)
-    return f"{max(peaks) / 2**20:.1f} MiB"
+    return model.eval().npu(), {name: x.npu() for name, x in inputs.items()}
 
 
 def compile_times():
-    torchair, rows = load_front_end(), []
-    for name in ("T5", "BERT", "ResNet"):
+    torchair, rows = start_simulator(), []
+    for name in ("T5", "Llama", "ResNet"):
         say(f"compiling {name}")
         model, inputs = clean_model(name)
         ratio, seconds = median_ratio(
             lambda: compile_once(model, inputs, fxfix.backend(target=TARGET)),  # noqa: B023
             lambda: compile_once(model, inputs, torchair.get_npu_backend()),  # noqa: B023
-            7,
+            5,
         )
-        _, graphs = compile_once(model, inputs, fxfix.backend(target=TARGET))
-        rows.append([name, ge_count(graphs), graph_peak(graphs), f"{seconds:.2f} s", f"**{ratio:.2f}**", 1.2])
-    return table(["Model", "GE operators", "Peak memory", "Compile", "Against plain torchair", "Aim"], rows)
+        counts = [ge_count(compile_once(model, inputs, b)[1]) for b in (fxfix.backend(), torchair.get_npu_backend())]
+        rows.append([name, *counts, f"{seconds:.2f} s", f"**{ratio:.2f}**", 1.1])
+    return table(["Model", "GE operators", "Plain torchair's", "Compile", "Against plain torchair", "Aim"], rows)
+
+
+def seconds_of(function):
+    torch._dynamo.reset()
+    start = time.process_time()
+    function()
+    return time.process_time() - start
+
+
+def dynamic_programs():
+    """The first program pays for the imports. One that PyTorch cannot compile has no ratio."""
+    ratios, candidates = [], (Program(seed) for seed in itertools.count())
+    for program in itertools.islice((each for each in candidates if each.flavour == DYNAMIC), 16):
+        with torch.enable_grad():
+            try:
+                plain = seconds_of(lambda: program.results("aot_eager", "npu"))  # noqa: B023
+            except Exception as error:
+                say(f"seed {program.seed} fails under aot_eager: {first_line(error)}")
+                continue
+            ours = seconds_of(lambda: program.results(fxfix.backend(fallback=program.fallback), "npu"))  # noqa: B023
+        ratios.append(ours / plain)
+    row = [len(ratios) - 1, f"**{statistics.median(ratios[1:]):.1f}**", f"{max(ratios[1:]):.1f}", 3]
+    return table(["Programs", "Against `aot_eager`, median", "Slowest", "Aim"], [row])
+
+
+def lstm():
+    def compiling(layers):
+        model = torch.nn.LSTM(16, 16, layers).npu()
+        with torch._dynamo.config.patch(allow_rnn=True):
+            return compile_once(model, {"input": torch.randn(128, 2, 16).npu()}, fxfix.backend(strict=True))[1]
+
+    ratio, seconds = median_ratio(lambda: compiling(8), lambda: compiling(1), 1)
+    row = [ge_count(compiling(1)), f"{seconds:.1f} s", f"**{ratio:.1f}**", 9]
+    return table(["GE operators in one layer", "Compile of 8 layers", "Against one layer", "Aim"], [row])
 
 
 def long_function(blocks):
@@ -174,14 +218,14 @@ def long_function(blocks):
 
 def measure_long(blocks, traces_memory):
     """In a process of its own, so that no earlier compile has filled a cache."""
-    load_front_end()
+    start_simulator()
     for count in (1, blocks):  # the first pays for the imports
         torch._dynamo.reset()
         gc.collect()
         if traces_memory and count == blocks:
             tracemalloc.start()
         backend, start = fxfix.backend(target=TARGET, fallback=["aten.sigmoid"]), time.process_time()
-        _, graphs = compile_once(long_function(count), {"x": torch.randn(2, 3, 200)}, backend)
+        _, graphs = compile_once(long_function(count), {"x": torch.randn(2, 3, 200).npu()}, backend)
     if traces_memory:
         return tracemalloc.get_traced_memory()[1] / 2**20
     return time.process_time() - start, ge_count(graphs), len(graphs)
@@ -194,61 +238,59 @@ def apart(function, *args):
 
 def scaling():
     rows, measures = [], []
-    for blocks in (20, 200):
+    for blocks in (10, 100):
         say(f"compiling {blocks * 100} nodes")
-        samples = [apart(measure_long, blocks, False) for _ in range(3)]
-        seconds, operators, pieces = map(statistics.median, zip(*samples, strict=True))
+        seconds, operators, pieces = apart(measure_long, blocks, False)
         heap = apart(measure_long, blocks, True)
         measures.append((seconds, heap))
         rows.append([f"{blocks * 100:,}", pieces, f"{operators:,}", f"{seconds:.0f} s", f"{heap:.0f} MiB"])
-    rows.append(
-        ["Ratio (aim: 12)", "", "", *(f"**{large / small:.1f}**" for small, large in zip(*measures, strict=True))]
-    )
+    rows.append(["Ratio", "", "", *(f"**{large / small:.1f}**" for small, large in zip(*measures, strict=True))])
     return table(["Nodes", "GE graphs", "GE operators", "Compile", "Peak of Python's heap"], rows)
 
 
-def measure_round_trip(through_fxfix, dynamic):
+def measure_round_trip(through_fxfix):
+    """PyTorch alone is timed on CPU tensors, as it cannot trace torch_npu's derivative of `stft`."""
     if through_fxfix:
-        load_front_end()
+        start_simulator()
 
     def round_trip(x, window):
         return torch.istft(torch.stft(x, 2048, 1024, window=window, return_complex=True), 2048, 1024, window=window)
 
-    backend = fxfix.backend(target=TARGET) if through_fxfix else "aot_eager"
-    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2))  # pays for the imports
-    inputs, start = (torch.randn(2, 48_000, requires_grad=True), torch.hann_window(2048)), time.process_time()
+    backend, device = (fxfix.backend(), "npu") if through_fxfix else ("aot_eager", "cpu")
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2).to(device))  # pays for the imports
+    x, window = torch.randn(2, 48_000).to(device).requires_grad_(), torch.hann_window(2048).to(device)
     with torch.enable_grad():
-        torch.compile(round_trip, backend=backend, dynamic=dynamic)(*inputs).sum().backward()
-    return time.process_time() - start
+        return seconds_of(lambda: torch.compile(round_trip, backend=backend)(x, window).sum().backward())
 
 
 def round_trips():
-    rows = []
-    for dynamic in (False, True):
-        say(f"compiling stft and istft, dynamic={dynamic}")
-        ours, plain = (apart(measure_round_trip, through_fxfix, dynamic) for through_fxfix in (True, False))
-        rows.append(
-            ["dynamic" if dynamic else "static", f"{ours:.1f} s", f"{plain:.0f} s", f"**{ours / plain:.3f}**", 0.1]
-        )
-    return table(["Shapes", "fxfix and torchair", "Plain `aot_eager`", "Ratio", "Aim"], rows)
+    ours, plain = (apart(measure_round_trip, through_fxfix) for through_fxfix in (True, False))
+    row = [f"{ours:.1f} s", f"{plain:.0f} s", f"**{ours / plain:.2f}**"]
+    return table(["fxfix and torchair", "Plain `aot_eager`", "Ratio"], [row])
 
 
 def calls():
-    torchair, rows = load_front_end(), []
-    model, inputs = clean_model("BERT")
-    graphs = compile_once(model, inputs, fxfix.backend(target=TARGET))[1]
-    for compiler, alone in (("torchair", torchair.get_npu_backend()), ("inductor", "inductor"), ("eager", "aot_eager")):
+    torchair, rows = start_simulator(), []
+    for compiler, alone in (("torchair", torchair.get_npu_backend()), ("eager", "aot_eager")):
         say(f"calling through {compiler}")
-        functions = []
-        for backend in (fxfix.backend(compiler, target=TARGET), alone):
-            # Dynamo keeps its entries by code object, and two in one list would slow the second's look-up.
-            functions.append(
-                torch.compile(eval("lambda: model(**inputs)", {"model": model, "inputs": inputs}), backend=backend)
-            )
-        ratio, seconds = median_ratio(*functions, rounds=301, calls=10)
-        counts = [ge_count(graphs), graph_peak(graphs)] if compiler == "torchair" else ["none", "as the compiler's"]
-        rows.append([compiler, *counts, f"{seconds * 1e6:.0f} µs", f"**{ratio:.3f}**", 1.02])
-    return table(["Compiler", "GE operators", "Peak memory", "One call", "Against the compiler alone", "Aim"], rows)
+        rows.append([compiler, *warm_calls(*clean_model("T5"), fxfix.backend(compiler), alone)])
+    rows.append(["inductor, on CPU tensors", *apart(warm_inductor_calls)])
+    return table(["Compiler", "One call", "Against the compiler alone"], rows)
+
+
+def warm_calls(model, inputs, *backends):
+    # Dynamo keeps its entries by code object, and two in one list would slow the second's look-up.
+    names = {"model": model, "inputs": inputs}
+    functions = [torch.compile(eval("lambda: model(**inputs)", names), backend=backend) for backend in backends]
+    ratio, seconds = median_ratio(*functions, rounds=101, calls=5)
+    return f"{seconds * 1e6:.0f} µs", f"**{ratio:.3f}**"
+
+
+@torch.no_grad()
+def warm_inductor_calls():
+    torch.set_num_threads(1)
+    model = torch.nn.Sequential(*(layer for _ in range(4) for layer in (torch.nn.Linear(32, 32), torch.nn.SiLU())))
+    return warm_calls(model, {"input": torch.randn(8, 32)}, fxfix.backend("inductor", target=TARGET), "inductor")
 
 
 def machine():
@@ -263,6 +305,8 @@ def machine():
 SECTIONS = {
     "cures": cures,
     "compile": compile_times,
+    "programs": dynamic_programs,
+    "lstm": lstm,
     "calls": calls,
     "istft": round_trips,
     "scaling": scaling,
@@ -273,7 +317,7 @@ SECTIONS = {
 def main(names):
     if unknown := set(names) - SECTIONS.keys():
         sys.exit(f"Unknown section {unknown.pop()!r}. Choose from: {', '.join(SECTIONS)}.")
-    load_front_end()
+    start_simulator()
     page = PAGE.read_text(encoding="utf-8")
     for name in names or SECTIONS:
         print(text := SECTIONS[name](), end="\n\n", flush=True)
