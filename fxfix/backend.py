@@ -13,13 +13,14 @@ from torch.fx import GraphModule
 from fxfix import simulator
 from fxfix.compilers import adapter_for, draws, fake_kernels
 from fxfix.compilers.adapter import Job
+from fxfix.compilers.tangents import dense_tangents
 from fxfix.errors import Error
 from fxfix.graph import meta
 from fxfix.graph.nodes import is_on_npu
 from fxfix.options import OPTION_NAMES, Options
-from fxfix.passes.protocol import Runner
+from fxfix.passes.protocol import GraphHandler, Runner
 from fxfix.patterns.fault import Fault
-from fxfix.pipeline import Pipeline, Survey
+from fxfix.pipeline import Pipeline
 from fxfix.report import Recorder, Report
 from fxfix.target import Target
 
@@ -29,8 +30,8 @@ class Backend:
 
     __name__ = "fxfix"
 
-    def __init__(self, options: Options, survey: Survey | None = None) -> None:
-        self._options, self._survey = options, survey
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._recorder = Recorder()
         self._recorder.report.target = str(options.target) if options.target else None
         self._has_met_npu = False
@@ -58,7 +59,11 @@ class Backend:
             self._recorder.note(simulator.NOTE)
         elif not _has_torch_npu() and not self.report.notes:
             self._recorder.note("Nothing ran on an NPU: other tensors stood for the target's.")
-        return Pipeline(self._options, target, self._recorder, self._survey)
+        return Pipeline(self._options, target, self._recorder)
+
+    def graph_handler(self) -> GraphHandler:
+        """What each ATen graph is given to. `check` wraps it."""
+        return self._pipeline
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Runner:
         """`settings` are the `mode=` and `options=` given to `torch.compile`."""
@@ -67,9 +72,9 @@ class Backend:
         if not on_npu and self._is_beside_an_npu():
             self._recorder.note("A part of the model has only CPU tensors, and runs eagerly on the CPU.")
             return gm.forward
-        job = Job(self._options, settings, self._recorder, lambda: self._pipeline)
+        job = Job(self._options, settings, self._recorder, self.graph_handler)
         try:
-            with fake_kernels.chosen(self._options.disable) as averted, draws.kept():
+            with fake_kernels.chosen(self._options.disable) as averted, draws.kept(), dense_tangents():
                 runner = adapter_for(self._options, on_npu)(gm, example_inputs, job)
         except Error as error:
             return _raising(error)

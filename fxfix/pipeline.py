@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch._dynamo.convert_frame import compile_lock
@@ -18,35 +18,30 @@ from fxfix.options import Options
 from fxfix.passes.conjugates import fold_conjugated_numbers, with_resolved_inputs
 from fxfix.passes.ladder import REQUESTED
 from fxfix.passes.protocol import Compiler, Runner
-from fxfix.patterns.fault import GE, operator_name
+from fxfix.patterns.fault import INDUCTOR, operator_name
 from fxfix.report import Event, Recorder, Report
 from fxfix.runtime.findings import Findings
 from fxfix.runtime.supervisor import Supervisor
 from fxfix.runtime.traced_graph import TracedGraph
 from fxfix.target import Target
 
-Survey = Callable[[GraphModule, Compiler], None]  # is shown each graph before anything is done to it
-
 
 class Pipeline:
-    def __init__(self, options: Options, target: Target, recorder: Recorder, survey: Survey | None = None) -> None:
+    def __init__(self, options: Options, target: Target, recorder: Recorder) -> None:
         self.options, self.target, self.recorder = options, target, recorder
-        self._survey = survey
         self._numbers = itertools.count(1)
         self._findings = Findings(options)
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], compiler: Compiler) -> Runner:
         with compile_lock:  # dynamo holds it already, unless this is a backward graph that is compiled late
             compile_graph = functools.partial(self._compile, gm, compiler=compiler, name=f"graph {next(self._numbers)}")
-            if GE not in compiler.routes:
+            if INDUCTOR in compiler.routes:  # it knows the flags
                 return compile_graph(example_inputs)
             fold_conjugated_numbers(gm)
             return with_resolved_inputs(gm, example_inputs, compile_graph)
 
     def _compile(self, gm: GraphModule, example_inputs: Sequence[Any], compiler: Compiler, name: str) -> Runner:
         mark_saved_outputs(gm.graph.find_nodes(op="output")[0])
-        if self._survey:
-            self._survey(gm, compiler)
         traced = TracedGraph(
             gm,
             example_inputs,

@@ -38,14 +38,14 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
-def fresh(value: Any) -> Any:
+def fresh(value: Any, keep_flags: bool = False) -> Any:
     """A fake with the same metadata, but no identity or known value for a trace to latch on to."""
     if not isinstance(value, Tensor):
         return value
     mode = fake_mode_of(value)
     copy: Any = (value if isinstance(value, FakeTensor) else mode.from_tensor(value, static_shapes=True)).detach()
     copy.constant = None
-    torch._C._set_conj(copy, False)  # a compiled graph has no lazy conjugate
+    torch._C._set_conj(copy, keep_flags and value.is_conj())  # a compiled graph has no lazy conjugate
     return copy
 
 
@@ -54,6 +54,7 @@ def trace(
     node: Node,
     keep_alias: bool = False,
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+    keep_flags: bool = False,
 ) -> GraphModule:
     """`function(args, kwargs)` as a graph over the node's inputs, whose result can stand for the node's."""
     inputs, expected = node.all_input_nodes, value_of(node)
@@ -65,7 +66,7 @@ def trace(
         return _conformed(result, expected, shared, viewed_node(node) is not None, keep_alias)
 
     with faking(fake_mode_of([expected, *map(value_of, inputs)])):
-        values = [fresh(value_of(source)) for source in inputs]
+        values = [fresh(value_of(source), keep_flags) for source in inputs]
         gm: GraphModule = make_fx(replacement, decompositions)(*values)
         if any(map(written_nodes, calls(gm.graph))) and not written_nodes(node):
             gm = make_fx(torch.func.functionalize(gm.forward), decompositions)(*values)

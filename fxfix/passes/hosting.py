@@ -18,7 +18,7 @@ from fxfix.graph.uses import aliases_of, is_returned
 from fxfix.passes.ladder import event_for
 from fxfix.patterns import memory
 from fxfix.patterns.arguments import SYMBOLIC
-from fxfix.patterns.operators import copied_argument
+from fxfix.patterns.operators import MAX_AXES, copied_argument
 from fxfix.report import Event
 
 aten = torch.ops.aten
@@ -29,9 +29,12 @@ def _compiled(graph: Graph) -> list[Node]:
     return [node for node in nodes.calls(graph) if nodes.place_of(node) is Place.GRAPH]
 
 
-def has_opaque_inputs(graph: Graph) -> bool:
-    values = map(nodes.value_of, graph.find_nodes(op="placeholder"))
-    return not all(isinstance(value, (Tensor, *SYMBOLIC)) for value in values)
+def has_awkward_inputs(graph: Graph) -> bool:
+    """Is one an object such as a device mesh, or too strided for the compiler to copy? A piece is given neither."""
+    values = [nodes.value_of(node) for node in graph.find_nodes(op="placeholder")]
+    if not all(isinstance(value, (Tensor, *SYMBOLIC)) for value in values):
+        return True
+    return any(tensor.dim() > MAX_AXES and not layout.is_contiguous(tensor) for tensor in nodes.tensors_in(values))
 
 
 def host_cpu_work(graph: Graph) -> list[Event]:

@@ -60,6 +60,10 @@ class _Trouble:
     faults: tuple[Fault, ...] = ()
 
 
+class _Requested(Decline):
+    """A replacement needs an operator that the user keeps out of the graph."""
+
+
 class Ladder:
     """Rewrites one graph in place. Nodes with equal arguments share one decision."""
 
@@ -200,6 +204,8 @@ class Ladder:
             return _Outcome(Place.HOST)
         if lineage.outside or call.routes == _EAGER:
             return _on_cpu(node, trouble, _tried(declined))
+        if any(isinstance(decline, _Requested) for decline in declined.values()):
+            trouble = _Trouble(REQUESTED)  # as `stft` follows the FFT that it is made of
         return self._leave(node, call, lineage, trouble, _tried(declined))
 
     def _leave(self, node: Node, call: Call, lineage: _Lineage, trouble: _Trouble, tried: str = "") -> _Outcome:
@@ -211,10 +217,11 @@ class Ladder:
         eager = self._decide(node, _Lineage(outside=True), ask=False)
         if eager is None or eager.place is Place.HOST:
             return _Outcome(Place.OUTSIDE, report.OUTSIDE, reason, action + tried, fault=fault)
-        if eager.place is Place.CPU:
+        if eager.place is Place.CPU and reason != REQUESTED:
             return eager
         action += f" There, {eager.reason}: {eager.action}"
-        return dataclasses.replace(eager, kind=report.OUTSIDE, reason=reason, action=action, fault=fault or eager.fault)
+        kind = report.CPU if eager.place is Place.CPU else report.OUTSIDE
+        return dataclasses.replace(eager, kind=kind, reason=reason, action=action, fault=fault or eager.fault)
 
     def _settle(self, gm: GraphModule, lineage: _Lineage, cure: Cure | None = None) -> tuple[str, ...]:
         """Send a replacement's nodes up the ladder. All must stay where the replaced node was."""
@@ -225,7 +232,8 @@ class Ladder:
                 raise Decline(refusal)
             outcome = self._decide(part, lineage, ask=True) or _Outcome(home)
             if outcome.place not in (home, Place.HOST):
-                raise Decline(f"it needs {operator_name(part.target)}, but {outcome.reason}")
+                kind = _Requested if outcome.reason == REQUESTED else Decline
+                raise kind(f"it needs {operator_name(part.target)}, but {outcome.reason}")
             _carry_out(gm, part, outcome)
             further += [outcome.fault, *outcome.further] if outcome.fault else outcome.further
         for part in gm.graph.nodes:

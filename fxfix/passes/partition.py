@@ -155,6 +155,9 @@ def _dense_view(graph: Graph, node: Node, copies: Mapping[Node, Node]) -> Node:
 
 
 def _dense(tensor: Tensor) -> Tensor:
+    if tensor.dim() > MAX_AXES and not tensor.is_contiguous():  # the kernel that copies takes no more
+        parts = [_dense(part).view(-1) for part in tensor.unbind()]
+        return torch.cat(parts).view(tensor.shape)
     return tensor.resolve_conj().resolve_neg().contiguous()
 
 

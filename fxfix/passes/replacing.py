@@ -16,10 +16,10 @@ from fxfix.patterns.matching import Replacement
 _MAX_DECOMPOSED_NODES = 1000
 
 
-def traced(replacement: Replacement, node: Node, views_are_copies: bool) -> GraphModule:
+def traced(replacement: Replacement, node: Node, values_only: bool) -> GraphModule:
     """A graph that can stand for the node. Raises `Decline` if this replacement gives none."""
     try:
-        gm = trace(replacement.compute, node, must_stay_a_view(node), prims_to_aten())
+        gm = trace(replacement.compute, node, must_stay_a_view(node), prims_to_aten(), keep_flags=not values_only)
     except Exception as error:
         failure = replacement.failure(error, node.target)
         if failure is error:
@@ -29,7 +29,7 @@ def traced(replacement: Replacement, node: Node, views_are_copies: bool) -> Grap
     if replacement.cure is None:
         _check_decomposition(gm)
     if not replacement.is_users:
-        _check_memory(gm, node, views_are_copies)
+        _check_memory(gm, node, values_only)
     return gm
 
 
@@ -54,10 +54,10 @@ def _check_decomposition(gm: GraphModule) -> None:
                 raise Decline("it reads strides, which a compiled graph does not keep")
 
 
-def _check_memory(gm: GraphModule, node: Node, views_are_copies: bool) -> None:
+def _check_memory(gm: GraphModule, node: Node, values_only: bool) -> None:
     around = [nodes.value_of(neighbour) for neighbour in (node, *node.all_input_nodes)]
     job = sum(map(memory.stored_bytes, nodes.tensors_in(around)))
     for part in nodes.calls(gm.graph):
-        if views_are_copies or nodes.viewed_node(part) is None:
+        if values_only or nodes.viewed_node(part) is None:
             for tensor in nodes.tensors_in(nodes.value_of(part)):
                 memory.decline_if_wasteful(memory.dense_bytes(tensor), job)

@@ -114,8 +114,7 @@ class Rewriter:
         self._keep_with_the_host()
         late: list[Event] = []  # of a copy of the graph, which is thrown away if the compile fails
         compile_piece = functools.partial(self._compile, events=late)
-        # A piece takes only the inputs that it reads, and so not such objects as a device mesh.
-        if self.is_whole and not (self.compiler.holds_values_only and hosting.has_opaque_inputs(self.gm.graph)):
+        if self.is_whole and not (self.compiler.holds_values_only and hosting.has_awkward_inputs(self.gm.graph)):
             runner = compile_piece(self.gm, example_inputs)
         else:
             runner = partition(self.gm, example_inputs, compile_piece, self.compiler.input_marks).forward

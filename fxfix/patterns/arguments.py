@@ -79,7 +79,7 @@ def signature(value: Any) -> Hashable:
     """A key that is equal for arguments that any compiler or cure must treat alike."""
     if isinstance(value, torch.Tensor):
         layout = (*value.stride(), value.storage_offset()) if value.layout is torch.strided else value.layout
-        return (value.dtype, value.device, signature(value.shape), signature(layout))
+        return (value.dtype, value.device, value.is_conj(), signature(value.shape), signature(layout))
     if isinstance(value, SYMBOLIC):
         return (type(value).__name__, value.node.expr)
     if isinstance(value, list | tuple):

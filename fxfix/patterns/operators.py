@@ -42,7 +42,9 @@ def aten_operators() -> Iterator[Any]:
         namespace, _, own = name.partition("::")
         if namespace == "aten":
             packet, _, overload = own.partition(".")
-            yield getattr(getattr(torch.ops.aten, packet), overload or "default")
+            # torch_npu registers kernels under some names that have no operator.
+            if op := getattr(getattr(torch.ops.aten, packet, None), overload or "default", None):
+                yield op
 
 
 def is_composite(op: Any) -> bool:

@@ -47,3 +47,15 @@ def test_backends_that_differ_in_disable_do_not_disturb_each_other():
         torch.compile(odd, backend=plain, fullgraph=True)(z)
     torch._dynamo.reset()
     torch.testing.assert_close(torch.compile(odd, backend=curing, fullgraph=True)(z), odd(z))
+
+
+@pytest.mark.npu
+def test_a_symbolic_setting_traces_and_stays_symbolic():
+    def function(x):
+        return x.repeat_interleave(x.shape[0], 1), F.adaptive_avg_pool2d(x, (2, x.shape[-1] // 3))
+
+    inputs = [torch.randn(2, 5, 12)], [torch.randn(3, 7, 15)]
+    with pytest.raises(Exception, match="only concrete integers"):
+        run(function, *inputs, dynamic=True, disable=["traced_symbolic_setting"])
+    result = run(function, *inputs, dynamic=True)
+    assert "traced_symbolic_setting" in result.faults and result.dynamo_graphs == 1

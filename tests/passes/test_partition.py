@@ -122,8 +122,10 @@ def test_random_numbers_are_drawn_in_eagers_order():
     torch.manual_seed(1)
     expected = function(x)
     torch.manual_seed(1)
-    actual = torch.compile(function, backend=fxfix.backend(target="A2", fallback=["aten.sigmoid"]))(x)
-    torch.testing.assert_close(actual, expected)
+    backend = fxfix.backend(
+        lambda gm, inputs: gm.forward, target="A2", fallback=["aten.sigmoid"]
+    )  # GE has its own draws
+    torch.testing.assert_close(torch.compile(function, backend=backend)(x), expected)
 
 
 def test_sizes_that_depend_on_data():

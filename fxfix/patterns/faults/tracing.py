@@ -17,7 +17,7 @@ from torch._prims_common import canonicalize_dim
 from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 
 from fxfix.patterns.fault import Example, Fault, ReadInSource, Trigger
-from fxfix.patterns.toolkit import aten
+from fxfix.patterns.toolkit import aten, is_static
 
 TRACED_MEMORY_FORMAT = Fault(
     "traced_memory_format",
@@ -40,6 +40,31 @@ def contiguous_by_clone(x: Tensor, *, memory_format: torch.memory_format = torch
     if memory_format == torch.contiguous_format or x.is_contiguous(memory_format=memory_format):
         return NotImplemented
     return x.clone(memory_format=memory_format)
+
+
+TRACED_SYMBOLIC_SETTING = Fault(
+    "traced_symbolic_setting",
+    trigger=Trigger.TRACING,
+    reason="some of torch_npu's kernels take only fixed sizes as settings, even in a trace with dynamic shapes",
+    evidence=ReadInSource("op-plugin, config/op_plugin_functions.yaml"),
+    examples=[Example(lambda x: F.adaptive_avg_pool2d(x, (2, x.shape[-1] // 3)), lambda: [torch.randn(1, 2, 5, 12)])],
+)
+
+
+@TRACED_SYMBOLIC_SETTING.cure_for(aten.adaptive_avg_pool2d.default)
+def pytorchs_adaptive_pool(x: Tensor, output_size: Sequence[int]) -> Any:
+    """Trace it as PyTorch does for other devices."""
+    return NotImplemented if is_static(output_size) else aten._adaptive_avg_pool2d(x, output_size)
+
+
+@TRACED_SYMBOLIC_SETTING.cure_for(aten.repeat_interleave.self_int)
+def repeat_by_expanding(x: Tensor, repeats: int, dim: int | None = None, *, output_size: int | None = None) -> Any:
+    """Add an axis, expand it, and merge it."""
+    if is_static(repeats, output_size or 0):
+        return NotImplemented
+    x, axis = (x.flatten(), 0) if dim is None else (x, canonicalize_dim(x.dim(), dim))
+    expanded = x.unsqueeze(axis + 1).expand(*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
+    return expanded.clone(memory_format=torch.contiguous_format).flatten(axis, axis + 1)
 
 
 TRACED_ODD_ISTFT = Fault(

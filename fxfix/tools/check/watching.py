@@ -50,9 +50,8 @@ class WatchingBackend(Backend):
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Runner:
         return self._uncounted(super().__call__(gm, example_inputs, **settings))
 
-    @property
-    def _pipeline(self) -> Any:
-        return functools.partial(self._compile, super()._pipeline)
+    def graph_handler(self) -> GraphHandler:
+        return functools.partial(self._compile, super().graph_handler())
 
     def nodes(self) -> Iterator[tuple[SeenGraph, Node]]:
         """Those of the graphs that ran, or of all if none did. Dynamo traces some twice, and runs only the second."""

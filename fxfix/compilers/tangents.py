@@ -1,0 +1,27 @@
+"""Have backward graphs take dense gradients where AOTAutograd would expect channels-last ones.
+
+It puts each incoming gradient into the expected format with `contiguous`, which torch_npu refuses for channels-last.
+"""
+
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch._prims_common import suggest_memory_format
+
+from fxfix.graph.nodes import is_on_npu
+from fxfix.private import hooked
+
+
+def dense_tangents() -> AbstractContextManager[None]:
+    analysis = importlib.import_module("torch._functorch._aot_autograd.collect_metadata_analysis")
+    return hooked(analysis, "coerce_tangent_and_suggest_memory_format", _coerced)
+
+
+def _coerced(original: Callable[[Any], Any], output: Any) -> Any:
+    if not is_on_npu(output) or suggest_memory_format(output) == torch.contiguous_format:
+        return original(output)
+    tangent, memory_format, _ = original(output.detach().clone(memory_format=torch.contiguous_format))
+    return tangent, memory_format, True
