@@ -20,12 +20,12 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from benchmarks.programs import DYNAMIC, Program
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 import fxfix
 from benchmarks.cure_cases import CASES, TIMED
+from benchmarks.programs import DYNAMIC, Program
 from fxfix.errors import first_line
 from fxfix.graph.nodes import copy_graph
 from fxfix.simulator import ge

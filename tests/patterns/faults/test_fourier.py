@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from support import run, run_plain
+from support import DEVICE, run, run_plain
 from torch import fft
 
 import fxfix
@@ -178,5 +178,7 @@ def test_fallback_keeps_the_native_fft():
     native = ["aten.stft", "aten._fft_c2r", "npu.stft_backward", "npu.fft_c2r_backward"]  # as NPU tensors trace it
     inputs = [torch.randn(2, 8192, requires_grad=True), torch.hann_window(2048)]
     result = run(round_trip, inputs, whole=False, fallback=native, strict=True, **ROUNDING)
-    assert set(result.outside) == {f"{name}.default" for name in native}
+    # On an NPU, `stft` and the derivatives are operators of their own, which follow the FFT that they are made of.
+    on_npu = ["aten.stft", "aten._fft_c2r", "npu.fft_c2r_backward", "npu.stft_backward"]
+    assert set(result.outside) == {f"{name}.default" for name in (on_npu if DEVICE == "npu" else native)}
     assert not result.operators & {"aten.mm", "aten.bmm"}
