@@ -1,9 +1,11 @@
-"""What the notebooks share: the choice between an NPU and the offline front end, and pictures of graphs."""
+"""What the notebooks share: the choice between an NPU and the simulator, and pictures of graphs."""
 
 import importlib.metadata
 import importlib.util
+import re
 import subprocess
 import sys
+import tempfile
 import warnings
 
 import matplotlib.pyplot as plt
@@ -11,9 +13,15 @@ import networkx as nx
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import fxfix
+from fxfix import cli
+from fxfix.numerics import assert_same
 from fxfix.simulator import wheel
 
 ORDINARY, FAULTY, NEW, OUTSIDE = "#e8e8e8", "#f6b0a8", "#b5e0b5", "#ffdf91"
+_AFTERWORD = re.compile(r"\n(?:\n|Traceback| *Hint:)")
+_errors = []
+warnings.filterwarnings("ignore", "On the interactive interface|IProgress not found|TypedStorage is deprecated")
 warnings.formatwarning = lambda message, category, *where: f"{category.__name__}: {message}\n"
 
 
@@ -21,16 +29,12 @@ def has_npu():
     return bool(importlib.util.find_spec("torch_npu")) and hasattr(torch, "npu") and torch.npu.is_available()
 
 
-def start(target="A2:8.3.RC2"):
-    """The device, the target for fxfix (None: detect it), and torchair."""
+def use_npu(target):
+    """This machine's NPU, or else a simulated one."""
     if has_npu():
         print("Running on this machine's NPU.")
-        return "npu", None, importlib.import_module("torchair")
-    from fxfix.simulator import front_end
-
-    torchair = front_end.load(wheel.fetch(say=print))
-    print(f"No NPU here. CPU tensors stand for those of an {target}, and torchair's converters are the real ones.")
-    return "cpu", target, torchair
+    else:
+        print(f"No NPU here, so an {fxfix.simulate(target).target} is simulated. torch_npu and torchair are real.")
 
 
 def start_inductor():
@@ -53,21 +57,37 @@ def start_inductor():
 
 
 def attempt(function, *args):
-    """Call a function that is expected to fail, and show how."""
+    """Call a function that is expected to fail, and show how. `explain` then reads the whole error."""
     torch._dynamo.reset()
     try:
         function(*args)
     except Exception as error:
+        _errors.append(f"{type(error).__name__}: {error}")
         cause = getattr(error, "inner_exception", error)
-        print(f"{type(cause).__name__}: {str(cause).strip().split(chr(10) * 2)[0]}")
+        print(f"{type(cause).__name__}: {_AFTERWORD.split(str(cause).strip())[0]}")
     else:
         print("It did not fail here.")
     torch._dynamo.reset()
 
 
-def agree(actual, expected, **tolerances):
-    torch.testing.assert_close(actual.cpu(), expected.cpu(), **tolerances)
+def explain(log=None):
+    """What `fxfix explain` prints for a log, or else for the last error."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        print(log or "".join(_errors[-1:]), file=file, flush=True)
+        cli.main(["explain", file.name])
+
+
+def agree(actual, expected):
+    torch.testing.assert_close(actual.cpu(), expected.cpu())
     print(f"Equal to eager. Largest difference: {(actual.cpu() - expected.cpu()).abs().max():.1e}")
+
+
+def judge(function, eager, *args, device="npu"):
+    """Judge a function on the device against eager on the CPU, as `fxfix check` does."""
+    args = [arg.cpu() for arg in args]
+    verdict = assert_same(function, eager, args, device=device)
+    allowed = f", where rounding allows {verdict.allowance:.1e}" if verdict.difference else ""
+    print(f"Equal to eager on the CPU. Largest difference: {verdict.difference:.1e}{allowed}")
 
 
 def traced(function, *args, mode="fake"):

@@ -1,10 +1,10 @@
-"""Transcribe speech with two pretrained models, eagerly and through fxfix and torchair's front end.
+"""Transcribe speech with two pretrained models, eagerly on the CPU and compiled by fxfix and torchair on an NPU.
 
     pip install transformers
     python examples/transcribe.py [speech.wav]
 
-Without a file, espeak-ng speaks a sentence. No NPU is needed, and nothing runs on one: torchair's real converters build
-each GE graph, and the CPU computes it. The models are about 530 MB to download.
+Without a file, espeak-ng speaks a sentence. Where there is no NPU, an A2 is simulated. The models are about 530 MB to
+download.
 """
 
 import argparse
@@ -21,7 +21,6 @@ import torch
 import transformers
 
 import fxfix
-from fxfix.simulator import wheel
 
 SENTENCE = "The weather is very nice today, and we are going to the park."
 RATE = 16_000
@@ -54,6 +53,7 @@ def whisper(speech: np.ndarray, backend) -> tuple[str, str]:
         return processor.batch_decode(model.generate(**inputs, language="en"), skip_special_tokens=True)[0].strip()
 
     eager = transcript()
+    model, inputs = model.to("npu"), inputs.to("npu")
     model.get_encoder().compile(backend=backend)  # `generate` calls it once, and then the model for each token
     model.compile(backend=backend)
     return eager, transcript()
@@ -68,6 +68,7 @@ def wav2vec2(speech: np.ndarray, backend) -> tuple[str, str]:
         return processor.batch_decode(model(**inputs).logits.argmax(-1))[0]
 
     eager = transcript()
+    model, inputs = model.to("npu"), inputs.to("npu")
     model.compile(backend=backend)
     return eager, transcript()
 
@@ -84,14 +85,17 @@ def main() -> int:
         parser.error(f"cannot read {path}: {error}")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    wheel.fetch()  # torchair comes inside the torch_npu wheel, which is unpacked once into a cache
+    if not (hasattr(torch, "npu") and torch.npu.is_available()):
+        print(f"No NPU here, so an {fxfix.simulate('A2').target} is simulated.")
 
     differs = False
     for transcribe in (whisper, wav2vec2):
-        backend = fxfix.backend("torchair", target="A2")
-        with torch.no_grad():
+        backend = fxfix.backend()
+        with torch.no_grad(), fxfix.enable():  # `generate` makes eager calls too, between the compiled ones
             eager, compiled = transcribe(speech, backend)
-        events = collections.Counter(f"{event.kind} {event.operator}" for event in backend.report.events)
+        events = collections.Counter()
+        for event in backend.report.events:
+            events[f"{event.kind} {event.operator}"] += event.count
         print(f"{transcribe.__name__}\n  eager: {eager}\n  fxfix: {compiled}")
         print(*(f"  {count} x {event}" for event, count in events.items()), sep="\n", flush=True)
         differs |= eager != compiled
