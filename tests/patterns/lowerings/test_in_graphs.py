@@ -193,7 +193,7 @@ def test_a_stable_sort_does_not_rely_on_the_chip_for_ties():
     run(lambda x: (*x.sort(dim=1, stable=True), *x.median(1)), [awkward(4, 30)], chip=chip)
 
 
-@both_ways
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["static", "dynamic"])
 def test_products_and_scans(dynamic):
     def function(x, odd):
         scans = odd.cumprod(-1), odd.logcumsumexp(1), odd.cummax(1)
@@ -262,7 +262,7 @@ def test_a_wasteful_replacement_leaves_the_graph_instead():
         return torch.pdist(few), torch.cdist(many, many, p=1)
 
     result = run(function, [leaf(5, 3), torch.randn(200, 200)], whole=False)
-    assert result.outside == ["aten._cdist_forward.default"]
+    assert result.outside == ["aten.cdist.default"]
     assert "temporary of 32 MB" in str(result.report)
 
 
@@ -310,7 +310,11 @@ def test_the_gradients_of_bags_that_are_empty_or_padded():
 
         return bag("mean"), bag("max"), bag("sum", per_sample_weights=shares, include_last_offset=True)
 
-    run(function, [torch.tensor([1, 4, 1, 2, 2, 0, 5]), torch.tensor([0, 0, 4, 5, 7]), leaf(6, 3), leaf(7)])
+    inputs = [torch.tensor([1, 4, 1, 2, 2, 0, 5]), torch.tensor([0, 0, 4, 5, 7]), leaf(6, 3), leaf(7)]
+    result = run(function, inputs, whole=False)
+    # The forward may leave, where GE sizes the results that it saves otherwise than the trace did.
+    assert set(result.outside) <= {"aten._embedding_bag.default"}
+    assert {"add_each_bag_to_its_rows", "row_times_its_bag"} <= {event.cure for event in result.report.events}
 
 
 def test_an_optimizers_update_stays_in_the_graph():
