@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -113,4 +114,7 @@ def explained(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not is_framework_file(frame.filename)]
     place = f" (at {own[-1].filename}:{own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {first_line(error)}{place}"
+    # The first line of dynamo's errors is only a title. Between the operator and the cause come all its arguments.
+    detail = re.search(r"^\s*Explanation: (.*)", str(error), re.MULTILINE)
+    cause = ". " + re.sub(r"\(\*\(.*\): got ", ": ", detail[1])[:400] if detail else ""
+    return f"{type(error).__name__}: {first_line(error)}{cause}{place}"
