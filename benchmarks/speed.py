@@ -193,14 +193,15 @@ def dynamic_programs():
 
 
 def lstm():
-    def compiling(layers):
-        model = torch.nn.LSTM(16, 16, layers).npu()
+    rows = []
+    for layers in (1, 8):
+        model, backend = torch.nn.LSTM(16, 16, layers).npu(), fxfix.backend()
         with torch._dynamo.config.patch(allow_rnn=True):
-            return compile_once(model, {"input": torch.randn(128, 2, 16).npu()}, fxfix.backend(strict=True))[1]
-
-    ratio, seconds = median_ratio(lambda: compiling(8), lambda: compiling(1), 1)
-    row = [ge_count(compiling(1)), f"{seconds:.1f} s", f"**{ratio:.1f}**", 9]
-    return table(["GE operators in one layer", "Compile of 8 layers", "Against one layer", "Aim"], [row])
+            inputs = {"input": torch.randn(128, 2, 16).npu()}
+            seconds = seconds_of(lambda: compile_once(model, inputs, backend))  # noqa: B023
+        is_fused = any(event.kind == "outside" for event in backend.report.events)
+        rows.append([layers, "stays fused, outside the graph" if is_fused else "is written out", f"{seconds:.1f} s"])
+    return table(["Layers", "The LSTM", "Compile"], rows)
 
 
 def long_function(blocks):
