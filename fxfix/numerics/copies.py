@@ -62,13 +62,18 @@ class Copier:
             return value
 
 
+def on_cpu(tensor: Tensor) -> Tensor:
+    """Through its storage: `.cpu()` of a strided tensor calls a kernel, which may refuse its rank or its dtype."""
+    return tensor.detach() if tensor.is_cpu else Copier("cpu").data(tensor)
+
+
 def is_same(value: Any, other: Any) -> bool:
     """Are these equal numbers, or dense tensors with the same bits?"""
     if not (isinstance(value, Tensor) and isinstance(other, Tensor)):
         return isinstance(value, PLAIN) and isinstance(other, PLAIN) and value == other
     if not all(map(_is_dense, (value, other))) or (value.dtype, value.shape) != (other.dtype, other.shape):
         return False
-    flat = (tensor.detach().cpu().resolve_conj().resolve_neg().contiguous() for tensor in (value, other))
+    flat = (on_cpu(tensor).resolve_conj().resolve_neg().contiguous() for tensor in (value, other))
     return torch.equal(*(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in flat))
 
 

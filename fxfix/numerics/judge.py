@@ -10,7 +10,7 @@ from torch import Tensor
 from fxfix.errors import first_line
 from fxfix.failures import must_pass_through
 from fxfix.numerics.allowance import Allowance, Finding, Tolerance
-from fxfix.numerics.copies import is_same
+from fxfix.numerics.copies import is_same, on_cpu
 from fxfix.numerics.rounding import Rounding
 from fxfix.patterns.arguments import describe
 
@@ -141,7 +141,7 @@ def _dense(value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         dtype = torch.int64 if isinstance(value, int) else torch.float64 if isinstance(value, float) else torch.cdouble
         return torch.tensor(value, dtype=dtype, device="cpu")
-    tensor: Tensor = (value.to_local() if hasattr(value, "to_local") else value).detach().cpu()  # a DTensor's share
+    tensor = on_cpu(value.to_local() if hasattr(value, "to_local") else value)  # a DTensor's share
     if tensor.is_nested:
         return torch.cat([part.flatten() for part in tensor.unbind()])
     if tensor.is_quantized:
