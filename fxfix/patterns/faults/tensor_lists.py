@@ -118,3 +118,34 @@ for _name, _lowered in {
         _ops = [getattr(getattr(aten, f"_{_name}{mark}"), _overload) for mark in ("_", "")]
         _cure = _written_out(_ops[0], _ops[1], _lowered)
         TRACED_FUSED_OPTIMIZER.cure_for(_ops[0], name=f"write_out_{_name}{_suffix}")(_cure)
+
+
+def _scaled_by_a_tensor(x: Tensor, y: Tensor) -> Tensor:
+    torch._foreach_addcdiv_([x], [y], [y.exp()], torch.tensor([0.5]))
+    return x * 2
+
+
+TRACED_FOREACH_SCALARS = Fault(
+    "traced_foreach_scalars",
+    trigger=Trigger.TRACING,
+    reason="Adam gives its step sizes as a CPU tensor, which PyTorch tries to read while tracing",
+    evidence=ReadInSource("PyTorch, torch/optim/adam.py, _multi_tensor_adam"),
+    symptoms=[r"Expected scalars to be on CPU, got meta instead"],
+    examples=[Example(_scaled_by_a_tensor, lambda: [torch.randn(3), torch.randn(3)])],
+)
+
+
+def _scaled_one_by_one(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., None]:
+    def update(tensors: list[Tensor], firsts: list[Tensor], seconds: list[Tensor], scalars: Tensor) -> None:
+        """Update each tensor by itself, with its number left in a tensor."""
+        numbers = scalars.to(tensors[0].device).unbind()
+        for tensor, first, second, number in zip(tensors, firsts, seconds, numbers, strict=True):
+            wide = torch.promote_types(tensor.dtype, torch.float32)
+            tensor.copy_(tensor.to(wide) + combine(first.to(wide), second.to(wide)) * number)
+
+    return update
+
+
+for _name, _combine in (("addcdiv", torch.div), ("addcmul", torch.mul)):
+    _op = getattr(aten, f"_foreach_{_name}_").Tensor
+    TRACED_FOREACH_SCALARS.cure_for(_op, name=f"{_name}_by_tensor")(_scaled_one_by_one(_combine))
