@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 import fxfix
 from fxfix.graph.nodes import calls
+from fxfix.numerics.copies import on_cpu
 from fxfix.numerics.evaluation import evaluate
 from fxfix.numerics.model_state import ModelState
 from fxfix.patterns.fault import names_matching
@@ -57,7 +59,8 @@ def assert_as_eager(candidate, function, inputs, device=None, rtol=None, atol=No
     state = ModelState(function)
     actual = evaluate(candidate, args, kwargs, state=state, device=device or DEVICE)
     expected = evaluate(function, args, kwargs, state=state)
-    torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True, check_device=False)
+    actual, expected = tree_map_only(torch.Tensor, on_cpu, (dict(actual), dict(expected)))
+    torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
 
 
 def run(

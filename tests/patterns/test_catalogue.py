@@ -7,8 +7,14 @@ from fxfix.patterns import catalogue, matching
 from fxfix.patterns.fault import ACLNN, GE, Trigger
 from fxfix.target import Target
 
-# A compile never meets these. faults/test_fused_limits.py runs their examples under `fxfix.enable()`.
-ONLY_IN_EAGER = {"attention_strides", "attention_broadcast", "recurrent_options", "quant_matmul_batch"}
+# A compile never meets these. test_fused_limits.py and test_kernel_faults.py run them under `fxfix.enable()`.
+ONLY_IN_EAGER = {
+    "attention_strides",
+    "attention_broadcast",
+    "recurrent_options",
+    "quant_matmul_batch",
+    "masked_assignment",
+}
 EXAMPLES = [
     pytest.param(fault, example, id=f"{fault.name}-{number}")
     for fault in catalogue()
@@ -31,6 +37,7 @@ def test_an_example_meets_its_fault_and_is_cured(fault, example, dynamic, monkey
     target = Target(example.target)
     compiler = "torchair" if example.fallback or fault.in_scope(target, {GE}) else "eager"
     forced = fault.opt_in or not fault.in_scope(target, {GE, ACLNN})
+    stays_whole = not example.fallback and fault.trigger is not Trigger.TRACING
     result = run(
         example.function,
         example.inputs(),
@@ -39,7 +46,7 @@ def test_an_example_meets_its_fault_and_is_cured(fault, example, dynamic, monkey
         target=target,
         enable=[fault.name] * forced,
         fallback=example.fallback,
-        whole=not example.fallback and any(not cure.opt_in for cure in fault.cures),
+        whole=stays_whole and any(not cure.opt_in for cure in fault.cures),
         rtol=example.tolerance,
         atol=example.tolerance,
     )

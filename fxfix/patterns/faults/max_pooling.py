@@ -32,7 +32,7 @@ MAX_POOL_KERNEL = Fault(
     reason="MaxPoolWithArgmaxV1 takes kernels of up to 1032 elements",
     applies=Scope(routes={GE}),
     evidence=_PROTOTYPE,
-    examples=[Example(lambda x: F.max_pool2d(x, 33), lambda: [torch.randn(1, 40, 68)])],
+    examples=[Example(lambda x: F.max_pool2d(x, 33), lambda: [torch.randn(1, 1, 40, 68)])],
 )
 
 MAX_POOL_INDICES = Fault(
