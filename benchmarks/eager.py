@@ -147,11 +147,12 @@ def host_time(arguments):
 
     @torch.no_grad()
     def step_seconds(steps=20):
-        cache = model(token).past_key_values
-        start = time.process_time()
+        cache, times = model(token).past_key_values, []
         for _ in range(steps):
+            start = time.process_time()
             model(token, past_key_values=cache)
-        return (time.process_time() - start) / steps
+            times.append(time.process_time() - start)
+        return statistics.median(times)
 
     ways = {"plain": None, "enable()": {}, "every hook on": {"enable": ["rank"]}}
     ways |= {f"disable={arguments.disable}": {"disable": arguments.disable}}

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -39,10 +40,12 @@ class Overrides:
         That one must be hidden from dynamo.
         """
         # Fetch all before registering any: a backend kernel hides a composite one from autograd's key.
-        if can_fetch_kernels():
-            kernels = {key: wrap(torch.library.get_kernel(op, key).call_boxed) for key, wrap in wrappers.items()}
-        else:
-            kernels = dict(_without_fetching(op, key, wrap) for key, wrap in wrappers.items())
+        kernels = dict(
+            (key, wrap(torch.library.get_kernel(op, key).call_boxed))
+            if can_fetch_kernels() and not _has_python_kernel(op, key)
+            else _without_fetching(op, key, wrap)
+            for key, wrap in wrappers.items()
+        )
         if op.namespace not in self._libraries:
             self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
         for key, kernel in kernels.items():
@@ -53,6 +56,17 @@ class Overrides:
             private(self._libraries.popitem()[1], "_destroy")()
 
 
+def _has_python_kernel(op: OpOverload, key: str) -> bool:
+    """Such as the simulator's. It must not be overridden by another.
+
+    Under a dispatch mode PyTorch finds a Python kernel in a table with one entry for each operator and key. The later
+    kernel would take that entry for good, and be called in place of the one that it means to call.
+    """
+    if key != BACKEND or not has_kernel(op, key):
+        return False
+    return not re.search(rf"^{key}: registered at \S+\.cpp", torch._C._dispatch_dump(op.name()), re.M)
+
+
 @functools.cache
 def hide_from_dynamo(code: Any) -> None:
     """Or it would compile a kernel that runs between two graphs. Unlike `torch.compiler.disable`, this is free."""
@@ -60,7 +74,7 @@ def hide_from_dynamo(code: Any) -> None:
 
 
 def _without_fetching(op: OpOverload, key: str, wrap: Callable[[Kernel], Kernel]) -> tuple[str, Kernel]:
-    """Leave torch_npu's kernel where it is, and stand on the key above it, which every device's calls pass."""
+    """Leave the present kernel where it is, and stand on the key above it, which every device's calls pass."""
     if key == AUTOGRAD:  # there torch_npu registers the same function as below, or PyTorch's composite applies
         is_native = has_kernel(op, BACKEND)
         below = functools.partial(op._op_dk, DispatchKey.PrivateUse1) if is_native else op.decompose
@@ -72,6 +86,7 @@ def _without_fetching(op: OpOverload, key: str, wrap: Callable[[Kernel], Kernel]
         return key, wrap(composite)
     redispatch, later = op._handle.redispatch_boxed, torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
     on_npu, is_factory = wrap(redispatch), has_kernel(op, "BackendSelect")
+    places = [index for index, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"]
 
     def select(keys: DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
         keys = keys & later
@@ -79,7 +94,10 @@ def _without_fetching(op: OpOverload, key: str, wrap: Callable[[Kernel], Kernel]
             keys = keys | _keys_of_options(kwargs)
         if keys.highestPriorityTypeId() == DispatchKey.PrivateUse1:
             return on_npu(keys, *args, **kwargs)
-        return with_numbers(redispatch, (keys, *args), kwargs)
+        for place in places:
+            if place < len(args) and not isinstance(args[place], torch.Tensor):
+                return with_numbers(redispatch, (keys, *args), kwargs)
+        return redispatch(keys, *args, **kwargs)
 
     hide_from_dynamo(select.__code__)
     return "BackendSelect", select

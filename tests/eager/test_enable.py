@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._mode_utils import no_dispatch
 
 import fxfix
 from fxfix.eager import dispatcher
@@ -139,6 +140,12 @@ class TestHooks:
         graph = make_fx(torch.func.functionalize(lambda x: torch.hypot(x, x)), tracing_mode="fake")(x.npu()).graph
         assert aten.hypot.default in [node.target for node in graph.nodes] and not cures.report.events
 
+    def test_a_kernel_that_is_reached_under_a_dispatch_mode_runs_once(self, cures):
+        x = npu(4)
+        with FakeTensorMode(), no_dispatch():
+            copy = x.clone() * 2
+        assert torch.equal(copy.cpu(), x.cpu() * 2)
+
     def test_compile_works_and_a_graph_meets_no_hook(self, cures):
         def model(x):
             y = F.max_pool2d(torch.hypot(x, x + 1), 2) / 3
@@ -147,7 +154,10 @@ class TestHooks:
 
         backend = fxfix.backend()
         assert_same(
-            torch.compile(model, backend=backend), model, [torch.randn(1, 2, 4, 4, requires_grad=True)], device="npu"
+            torch.compile(model, backend=backend, dynamic=True),
+            model,
+            [torch.randn(1, 2, 4, 4, requires_grad=True)],
+            device="npu",
         )
         assert [event.operator for event in cures.report.events] == ["aten.fmax.default"]
 
