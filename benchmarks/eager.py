@@ -54,10 +54,10 @@ def calling(info, device):
 def problem_with(reference, info, draws):
     try:
         actual = reference.run(calling(info, "npu"), "npu")
+        if not draws:
+            return reference.judge(actual).problem or None  # bringing a result to the CPU can fail too
     except Exception as error:
         return f"raises {type(error).__name__}: {first_line(error, 200)}"
-    if not draws:
-        return reference.judge(actual).problem or None
     kinds = [
         [(t.dtype, t.shape) for t in run.named.values() if torch.is_tensor(t)] for run in (actual, reference.expected)
     ]

@@ -66,7 +66,8 @@ class Collector(TorchDispatchMode):
         sizes = [tensor.numel() for tensor in tensors]
         casts = bool(tensors) and any(isinstance(leaf, torch.dtype) for leaf in leaves)
         mixes = len({t.dtype for t in tensors})
-        is_trivial = (min(sizes, default=1) == 0, max(sizes, default=2) < 2, any(t.is_cpu for t in tensors))
+        is_empty = min(sizes) == 0 if sizes else 0 in tree_leaves(args)[-1:]  # a factory's last number is a size
+        is_trivial = (is_empty, max(sizes, default=2) < 2, any(t.is_cpu for t in tensors))
         cost = (is_trivial, dtype != torch.float32, casts, mixes, min(sizes, default=2) < 2, sum(sizes))
         if name not in self.calls or cost < self.calls[name][0]:
             self.calls[name] = (cost, samples.as_data(args, kwargs, dtype))
@@ -106,7 +107,10 @@ def attempt(op, call, dtype, device):
 
 
 def reached(kernel_call, dtype):
-    for parameter, value in zip(aclnn.parameters(kernel_call.kernel), kernel_call.arguments, strict=False):
+    parameters = aclnn.parameters(kernel_call.kernel)
+    if len(parameters) != len(kernel_call.arguments):  # the wheel has another form of the kernel than the tables
+        return
+    for parameter, value in zip(parameters, kernel_call.arguments, strict=True):
         tensors = [value] if isinstance(value, Tensor) else value if isinstance(value, tuple) else []
         if any(isinstance(tensor, Tensor) and tensor.dtype == dtype for tensor in tensors):
             yield f"{kernel_call.kernel} {parameter}"

@@ -20,6 +20,11 @@ def can_run(form: Form, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return is_known and operators.can_run_on_cpu(op) and not has_generator
 
 
+def _resolved(tensor: Tensor) -> Tensor:
+    """Between devices, torch_npu conjugates a strided lazy conjugate twice."""
+    return tensor.resolve_conj().resolve_neg()
+
+
 def run_on_cpu(form: Form, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Whatever the call writes is written on the NPU too, and whatever PyTorch raises is raised."""
     places = [
@@ -31,7 +36,7 @@ def run_on_cpu(form: Form, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
     def moved(value: Any) -> Any:
         if isinstance(value, Tensor):
             if id(value) not in copies:
-                copies[id(value)] = value.cpu()
+                copies[id(value)] = _resolved(value).cpu()
             return copies[id(value)]
         return _CPU if isinstance(value, torch.device) else value
 
@@ -43,4 +48,4 @@ def run_on_cpu(form: Form, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
             (tensor if tensor.shape == copy.shape else tensor.resize_(copy.shape)).copy_(copy)
     if form.plain is not form.op:
         return form.returned(args, kwargs, result)
-    return form.write(tree_map_only(Tensor, lambda tensor: tensor.to(device), result), args, kwargs)
+    return form.write(tree_map_only(Tensor, lambda tensor: _resolved(tensor).to(device), result), args, kwargs)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -28,7 +29,9 @@ from fxfix.failures import must_pass_through
 from fxfix.graph.source import Frame, Location, location_in
 from fxfix.patterns.arguments import describe_arguments
 from fxfix.patterns.fault import ACLNN, EVERY_OPERATOR, Decline, Fault, operator_name
+from fxfix.patterns.faults import internal_formats
 from fxfix.patterns.faults.cpu_fallback import CPU_FALLBACK
+from fxfix.patterns.faults.internal_formats import INTERNAL_FORMAT
 from fxfix.patterns.faults.missing_dtype import MISSING_DTYPE, is_refusal
 from fxfix.patterns.matching import MAX_STEPS, Crash, Matcher, Replacement
 from fxfix.report import Event, Recorder
@@ -150,9 +153,11 @@ class EagerLadder:
                 self._remember_clean(site, args, kwargs)
                 return result
             except RuntimeError as raised:
-                plan = self._plans[key] = _Plan(self._faults_behind(raised, site, call), [])
+                plan = _Plan(self._faults_behind(raised, site, call), [])
                 if not plan.faults:
                     raise
+                if plan.faults != [INTERNAL_FORMAT]:  # a signature does not show the format
+                    self._plans[key] = plan
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch._C.DisableTorchFunction())
             stack.enter_context(torch._C._DisableAutocast())
@@ -204,6 +209,8 @@ class EagerLadder:
 
     def _faults_behind(self, error: RuntimeError, site: Site, call: EagerCall) -> list[Fault]:
         """The tables can be wrong, and a screen cannot see a result's axes. A refusal comes before any write."""
+        if re.search(internal_formats.REFUSAL, str(error)) and INTERNAL_FORMAT in self.matcher.selection.faults:
+            return [INTERNAL_FORMAT]
         writes_many = len(tree_leaves(site.form.written(call.args, {}))) > 1
         if not is_refusal(error) or writes_many or str(site.form.op) in COPIES:
             return []

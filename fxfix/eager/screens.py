@@ -26,6 +26,7 @@ _PLUMBING = re.compile(
     r"aten\.(_?empty|new_empty|unsafe_empty|resize|set_|is_|_local_scalar|record_stream|_?pin_memory|_has_|_copy_from"
     r"|_lazy_clone|_fused_sdp_choice|clone|contiguous|_unsafe_view|_assert|_efficientzerotensor|get_|copy_memory_)"
 )
+_FILLS = re.compile(r"aten\.(zeros?|ones|ones_like|fill|full|random|uniform|normal_functional)\.")
 COPIES = ("aten.copy_.default", "aten._to_copy.default")
 
 
@@ -90,6 +91,12 @@ def _rank(op: OpOverload, target: Target) -> Screen | None:
     return Screen(axes=7 if "matmul" in op.name() else MAX_AXES)
 
 
+def _float64(op: OpOverload, target: Target) -> Screen | None:
+    """Filling needs no arithmetic, so it is left to a kernel that the tables say can do it."""
+    is_filled = _FILLS.match(str(op)) and torch.float64 not in dtypes.refused_dtypes(op, target)
+    return None if op.namespace != "aten" else _of([torch.complex128] if is_filled else NARROWER)
+
+
 def _missing_dtype(op: OpOverload, target: Target) -> Screen | None:
     return None if str(op) in COPIES else _of(dtypes.refused_dtypes(op, target))
 
@@ -98,7 +105,7 @@ def _missing_dtype(op: OpOverload, target: Target) -> Screen | None:
 _SCREENS: dict[str, Callable[[OpOverload, Target], Screen | None]] = {
     "rank": _rank,
     "copy_rank": lambda op, target: Screen(axes=MAX_AXES + 1),
-    "float64": lambda op, target: _of(NARROWER if op.namespace == "aten" else ()),
+    "float64": _float64,
     "missing_dtype": _missing_dtype,
     "mistyped_result": lambda op, target: _of(
         [torch.int64] if "backward" in op.name() else dtypes.mistyped_dtypes(op, target)
@@ -111,7 +118,7 @@ _SCREENS: dict[str, Callable[[OpOverload, Target], Screen | None]] = {
     "complex_indexing": lambda op, target: _of(COMPLEX),
     "complex_magnitude": lambda op, target: _of(COMPLEX),
     "host_read": lambda op, target: dataclasses.replace(_EVERY_CALL, is_volatile=True),
-    "foreach_format": lambda op, target: dataclasses.replace(_EVERY_CALL, is_volatile=True),
+    "internal_format": lambda op, target: dataclasses.replace(_EVERY_CALL, is_volatile=True),
 }
 
 

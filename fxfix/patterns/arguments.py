@@ -17,18 +17,23 @@ def _names(op: Any) -> list[str]:
     return ["x" if name == subject else name for name in names]
 
 
+@functools.lru_cache(maxsize=4096)
+def _formals(op: Any) -> tuple[tuple[str, str, Any, int | None], ...]:
+    """Each argument's name here and in the schema, its default, and its list's length. Reading a schema is slow."""
+    return tuple((name, a.name, _default(a), a.N) for name, a in zip(_names(op), op._schema.arguments, strict=True))
+
+
 def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument of the schema, in its order, with defaults filled in and shorthands expanded."""
     if not isinstance(op, torch._ops.OpOverload):
         return {**{str(index): value for index, value in enumerate(args)}, **kwargs}
     named = {}
-    schema: Any = op._schema
-    for index, (name, argument) in enumerate(zip(_names(op), schema.arguments, strict=True)):
-        value = args[index] if index < len(args) else kwargs.get(argument.name, _default(argument))
+    for index, (name, keyword, default, length) in enumerate(_formals(op)):
+        value = args[index] if index < len(args) else kwargs.get(keyword, default)
         if isinstance(value, list | tuple):
-            value = list(value) * (argument.N if argument.N and len(value) == 1 and name != "dim" else 1)
-        elif argument.N and isinstance(value, int | torch.SymInt):
-            value = [value] * (1 if name == "dim" else argument.N)
+            value = list(value) * (length if length and len(value) == 1 and name != "dim" else 1)
+        elif length and isinstance(value, int | torch.SymInt):
+            value = [value] * (1 if name == "dim" else length)
         named[name] = value
     if "kernel_size" in named and named.get("stride") == []:
         named["stride"] = list(named["kernel_size"])

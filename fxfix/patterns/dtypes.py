@@ -32,7 +32,7 @@ def refused_dtypes(op: Any, target: Target) -> frozenset[torch.dtype]:
     # Where it cannot even be cast, no kernel takes it, whatever the tables leave unsaid.
     lacks_bfloat16 = not aclnn.takes("aclnnCast", "bfloat16", family)
     return _named(
-        refused | {"bfloat16"} if lacks_bfloat16 and operators.kernel_parameters(name, "bfloat16", family) else refused
+        refused | {"bfloat16"} if lacks_bfloat16 and operators.kernel_parameters(name, "bfloat16", "A2") else refused
     )
 
 
@@ -43,6 +43,8 @@ def mistyped_dtypes(op: Any, target: Target) -> frozenset[torch.dtype]:
 def uncast_dtypes(target: Target) -> frozenset[torch.dtype]:
     """Those that the chip cannot even convert. The tables name two float8 types, and one stands for the others."""
     lacking = {d for d in (torch.bfloat16, *FLOAT8) if not aclnn.takes("aclnnCast", d, target.family or "A2")}
+    if not aclnn.takes("aclnnInplaceCopy", torch.complex32, target.family or "A2"):
+        lacking.add(torch.complex32)
     return frozenset(lacking | FLOAT8 if torch.float8_e4m3fn in lacking else lacking)
 
 

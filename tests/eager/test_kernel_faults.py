@@ -39,7 +39,7 @@ def cured(cases, **options):
 
 def test_every_example_of_the_route_is_right_and_passes_its_screen():
     # In eager mode these need a capture, an internal format or a graph; a permuted view meets `copy_rank` alone.
-    not_met = {"host_read", "foreach_format", "max_pool_indices", "conv_length", "rank"}
+    not_met = {"host_read", "internal_format", "max_pool_indices", "conv_length", "rank"}
     faults = [
         f for f in catalogue() if f.in_scope(TARGET, {ACLNN}) and f.trigger in (Trigger.CONDITION, Trigger.EITHER)
     ]
@@ -216,9 +216,10 @@ def test_gradient_clipping_takes_an_internal_format():
         grads = [torch_npu.npu_format_cast(weight.npu(), 4), weight.npu()]
     finally:
         torch.npu.config.allow_internal_format = False
-    with pytest.raises(RuntimeError, match="Format only support ND"):
+    with pytest.raises(RuntimeError, match="do not support internal format"):
         torch._foreach_norm(grads)
     with fxfix.enable(strict=True) as cures:
         torch._foreach_norm(grads[1:])
         assert not cures.report.events
         torch.testing.assert_close(torch.stack(torch._foreach_norm(grads)).cpu(), weight.norm().expand(2))
+        torch.testing.assert_close(torch._foreach_abs(grads)[0].cpu(), weight.abs())

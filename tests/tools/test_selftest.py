@@ -24,7 +24,8 @@ from fxfix.tools.selftest import example_run, row_run, rows, verdicts
 
 
 @pytest.mark.npu
-def test_offline_it_tells_what_it_saw_from_what_it_models(capsys):
+def test_offline_it_tells_what_it_saw_from_what_it_models(capsys, monkeypatch):
+    monkeypatch.setattr(verdicts, "has_torch_npu", lambda: False)
     names = ["unfold_backward_unconverted", "avg_pool_half_padding", "unfold_backward_size", "channels_last"]
     status = main(["selftest", *names, "scan_unconverted", "--json"])
     output, progress = capsys.readouterr()
@@ -68,7 +69,7 @@ def test_in_the_simulator_the_tables_agree_with_themselves_and_it_says_so(comman
     status, text = command("--tables", "aten.cat", "aten.mm.default")
     assert status == 0 and "A2's dtype tables: 0 not as expected" in text and "compared with themselves" in text
     status, text = command("--tables", "aten.catt")
-    assert status == 2 and "Did you mean 'aten.cat.default'" in text
+    assert status == 2 and "Did you mean 'aten.cat'" in text
 
 
 @pytest.mark.npu
@@ -82,7 +83,11 @@ def test_what_a_chip_does_corrects_the_tables(command, monkeypatch, tmp_path):
     try:
         with monkeypatch.context() as old_tables:
             old_tables.setattr(operators, "refused", lambda name, family: refused if "cat" in name else frozenset())
-            old_tables.setattr(row_run, "aclnn", SimpleNamespace(takes=lambda k, dtype, f, name: dtype in taken[name]))
+            old_tables.setattr(
+                row_run,
+                "aclnn",
+                SimpleNamespace(takes=lambda k, dtype, f, name: dtype in taken.get(name, aclnn.DTYPES)),
+            )
             aclnn.correct({"format": 1, "aclnn": newer})
             status, text = command("--tables", "aten.cat", "--json")
         found = json.JSONDecoder().raw_decode(text)[0]

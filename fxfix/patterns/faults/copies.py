@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fxfix.patterns import dtypes
+from fxfix.patterns.algorithms.complex_parts import pairs_of
 from fxfix.patterns.calls import call_with
 from fxfix.patterns.fault import ACLNN, Call, Decline, Documented, Example, Fault, ReadInSource, Reported, Scope
 from fxfix.patterns.operators import MAX_AXES
@@ -26,14 +27,16 @@ def _is_uncast(call: Call, x: Tensor, **rest: Any) -> bool:
 MISSING_CAST = Fault(
     "missing_cast",
     when=_is_uncast,
-    reason="the chip cannot cast this dtype: float8 before A5, and bfloat16 on a 310P, a 310B and a 910",
+    reason="the chip cannot cast this dtype: complex32, float8 before A5, and bfloat16 on a 310P, a 310B and a 910",
     applies=Scope(routes={ACLNN}),
     evidence=[
         Reported("https://github.com/Ascend/pytorch/issues/100"),
         Reported("https://github.com/hiyouga/LlamaFactory/issues/7522"),
         Documented("CANN ops-math, math/cast/docs/aclnnCast.md"),
     ],
-    symptoms=[r"(?P<kernel>aclnn(Cast|InplaceCopy))\b[\s\S]{0,600}not implemented for (DT_)?(?i:float8|bfloat16)"],
+    symptoms=[
+        r"(?P<kernel>aclnn(Cast|InplaceCopy))\b[\s\S]{0,600}not implemented for (DT_)?(?i:float8|bfloat16|complex32)"
+    ],
     examples=[Example(lambda w: w.to(torch.bfloat16), lambda: [torch.randn(3, 4).to(torch.float8_e4m3fn)])],
 )
 
@@ -60,6 +63,10 @@ def _to_bfloat16(x: Tensor) -> Tensor:
 def _converted(x: Tensor, dtype: torch.dtype, uncast: frozenset[torch.dtype]) -> Tensor:
     if x.dtype == dtype:
         return x
+    if x.dtype == torch.complex32:
+        return _converted(torch.view_as_complex(torch.view_as_real(x).float()), dtype, uncast)
+    if dtype == torch.complex32:
+        return torch.view_as_complex(pairs_of(_converted(x, torch.complex64, uncast)).half())
     if dtype in uncast and dtype != torch.bfloat16:
         raise Decline("only the CPU rounds to float8")
     x = _to_float32(x) if x.dtype in uncast else x

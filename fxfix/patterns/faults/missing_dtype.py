@@ -171,6 +171,14 @@ def _bits_of(number: Any, dtype: torch.dtype, bits: torch.dtype) -> Any:
         return torch.tensor(number, dtype=dtype).view(bits).item()
 
 
+@MISSING_DTYPE.cure_for(aten.native_dropout_backward.default)
+def multiply_by_mask(grad_output: Tensor, mask: Tensor, scale: float, call: Call) -> Tensor:
+    """Multiply by a mask of booleans, where the kernel reads packed bits."""
+    if call.graph_routes or mask.dtype != torch.bool:  # a trace takes the packed bits for booleans
+        raise Decline("the mask is the forward kernel's")
+    return grad_output * mask * scale
+
+
 @MISSING_DTYPE.cure
 def in_result_dtype(call: Call, **arguments: Any) -> Any:
     """Cast the integers first, as PyTorch does where the result is a fraction."""

@@ -31,7 +31,7 @@ def cosine_and_sine(abs: Tensor, angle: Tensor) -> Tensor:
     return from_parts(abs * angle.cos(), abs * angle.sin())
 
 
-@lowering(aten._conj.default, aten._conj_physical.default)
+@lowering(aten._conj.default, aten._conj_physical.default, aten.conj_physical.default)
 def negate_imaginary(x: Tensor) -> Tensor:
     """Negate the imaginary part at once, as GE has no lazy conjugate."""
     if not isinstance(x, Tensor):

@@ -67,7 +67,7 @@ def chosen_operators(names: Sequence[str]) -> list[str]:
     every = operators.names()
     for name in names:
         if not any(f"{other}.".startswith(f"{name}.") for other in every):
-            raise unknown_name("operator", name, every)
+            raise unknown_name("operator", name, {*every, *(other.rpartition(".")[0] for other in every)})
     return [other for other in every if not names or any(f"{other}.".startswith(f"{name}.") for name in names)]
 
 
