@@ -132,11 +132,12 @@ ON_A_310P = """
     import traceback, torch, fxfix
     fxfix.simulate("310P")
     x = torch.ones(1, 1, 2, 2, 2, dtype=torch.bfloat16).npu()
-    try:
-        torch.conv3d(x, x)
-    except RuntimeError:
-        traceback.print_exc()
-    rows = torch.ones(3, 2).npu()
+    rows, mask = torch.ones(3, 2).npu(), torch.tensor([True, False, True]).npu()
+    for program in lambda: torch.conv3d(x, x), lambda: rows.index_put_([mask], rows[:2].clone()):
+        try:
+            program()
+        except RuntimeError:
+            traceback.print_exc()
     rows.hypot(rows)
     rows[:, 0].int().argsort()
 """
@@ -149,4 +150,4 @@ def test_the_reports_from_a_310p_and_the_warnings_that_come_once_in_a_process():
     by_operator = {operator: explanation for explanation in found for operator in explanation.operators}
     assert "bfloat16" in str(by_operator["aten.convolution"].limits)
     assert [each.fault for operator, each in by_operator.items() if "hypot" in operator] == ["cpu_fallback"]
-    assert "integer_sort" in [each.fault for each in found]
+    assert {"integer_sort", "masked_assignment"} <= {each.fault for each in found}

@@ -108,6 +108,8 @@ class _Reader:
     def _add(self, sign: Sign, hit: logs.Hit, refusal: Refusal | None, route: str) -> None:
         groups = hit.match.groupdict()
         operators = refusal.likeliest_operators() if refusal else []
+        if refusal and not refusal.is_conversion and {*sign.few_operators()}.isdisjoint(operators):
+            operators = sign.few_operators() or operators  # the kernel was one that its operator calls on the way
         operators = operators or [_qualified(name) for name in [groups.get("operator")] if name]
         if sign.name not in self._found:
             cure = sign.advice(route if refusal or route in sign.routes else None)

@@ -38,6 +38,7 @@ class Sign:
     def few_operators(self) -> list[str]:
         """Its operators, for a log that names none, if they are few enough to say something."""
         packets = list(dict.fromkeys(map(packet_of, self.operators)))
+        packets = [packet for packet in packets if "._" not in packet] or packets
         return packets if len(packets) <= 3 and "*" not in packets else []
 
 
@@ -259,6 +260,13 @@ SIGNS = (
         "fxfix sorts keys that are exact in float32 instead.",
         routes=["aclnn"],
         operators=["aten.argsort", "aten.sort"],
+    ),
+    Sign(
+        "masked_assignment",
+        [r"aclnnNonzero\w* failed[\s\S]{0,600}Assigning through a mask"],  # torch_npu first makes the mask an index
+        "assigning through a boolean mask, as in x[mask] = rows, stops a 310P or a 310B",
+        "fxfix selects with `where` instead.",
+        routes=["aclnn"],
     ),
     Sign(
         "asynchronous_error",
