@@ -1,5 +1,7 @@
 """Convolutions, plain and transposed. On the chip a 1D convolution is a 2D one of height one."""
 
+import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -40,6 +42,7 @@ from fxfix.patterns.toolkit import along, aten, is_static
 
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
 _BOTH = [_FORWARD, _BACKWARD]
+_MOST_TAPS = 64  # in an integer convolution, where each takes nodes of its own
 _PROTOTYPE = Documented("CANN ops-nn, common/inc/op_graph/op_nn_proto_extend.h")
 _FORWARD_MANUAL = Documented("CANN ops-nn, conv/convolution_forward/docs/aclnnConvolution.md")
 _BACKWARD_MANUAL = Documented("CANN ops-nn, conv/convolution_backward/docs/aclnnConvolutionBackward.md")
@@ -170,6 +173,17 @@ CONV_TRANSPOSED_3D_FILTER = Fault(
     examples=[
         Example(F.conv_transpose3d, lambda: [x.requires_grad_() for x in _plain((1, 2, 3, 4, 5), (2, 3, 2, 2, 2))])
     ],
+)
+
+CONV_INTEGERS = Fault(
+    "conv_integers",
+    op=_FORWARD,
+    when=lambda x: x.dtype == torch.int64,
+    mended=lambda call: lowers_without(call, "Conv2D", "Conv3D", "Conv2DTranspose", "Conv3DTranspose"),
+    reason="GE's convolutions take no int64",
+    applies=Scope(routes={GE}),
+    evidence=_PROTOTYPE,
+    examples=[Example(F.conv1d, lambda: [torch.arange(12).view(1, 2, 6), torch.arange(12).view(3, 2, 2)])],
 )
 
 CONV_EAGER = Fault(
@@ -342,6 +356,25 @@ def swap_input_and_gradient(
     del plain["bias_sizes"]
     of_x = aten.convolution(grad_output, weight, None, **plain) if wants_x else None
     return of_x, of_weight, bias_gradient(grad_output) if wants_bias else None
+
+
+@CONV_INTEGERS.cure
+def multiply_each_tap(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, **settings: Any) -> Tensor:
+    """Multiply the input, shifted, by each tap of the kernel, and sum."""
+    if transposed or math.prod(weight.shape[2:]) > _MOST_TAPS:
+        raise Decline("it is transposed, or its kernel has too many taps")
+    groups, stride, dilation = settings["groups"], settings["stride"], settings["dilation"]
+    x = F.pad(x, [side for amount in reversed(settings["padding"]) for side in (amount, amount)])
+    spans = [size - (taps - 1) * step for size, taps, step in zip(x.shape[2:], weight.shape[2:], dilation, strict=True)]
+    terms = []
+    for tap in itertools.product(*map(range, weight.shape[2:])):
+        places = zip(tap, dilation, spans, stride, strict=True)
+        shifted = x[(..., *(slice(at * gap, at * gap + span, step) for at, gap, span, step in places))]
+        factors = weight[(..., *tap)].unflatten(0, (groups, -1))
+        product = factors @ shifted.flatten(2).unflatten(1, (groups, -1))
+        terms.append(product.flatten(1, 2).unflatten(2, shifted.shape[2:]))
+    result: Tensor = sum(terms[1:], terms[0])
+    return result if bias is None else result + along(bias, 1, result.dim())
 
 
 @CONV_BACKWARD_EMPTY.cure

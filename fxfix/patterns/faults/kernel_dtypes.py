@@ -29,6 +29,7 @@ _MASKED_FILL, _REMAINDER = Gap("MaskedFill", (torch.uint8, torch.int16)), Gap("F
 _CLAMP, _POWER, _SUM = Gap("ClipByValueV2", _BOOL), Gap("Pow", _BOOL), Gap("ReduceSum", _BOOL)
 GAPS = {
     aten.addcmul.default: Gap("Addcmul", (torch.bool, torch.int16)),
+    aten.avg_pool2d.default: Gap("AvgPoolV2", (torch.int64,)),
     aten.clamp.Tensor: _CLAMP,
     aten.cumsum.default: Gap("Cumsum", _BOOL),
     aten.ge.Scalar: Gap("GreaterEqual", _BOOL),

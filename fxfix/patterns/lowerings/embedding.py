@@ -19,7 +19,7 @@ def renorm_the_rows_read(x: Tensor, indices: Tensor, max_norm: float, norm_type:
     return x.index_put((indices.flatten(),), scaled.to(x.dtype))
 
 
-def _bags(grad: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
+def bag_of_each_index(grad: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
     """The bag of each index. The forward's `offset2bag` is empty on its fast paths."""
     starts = offsets[: grad.shape[0]].int()
     marks = starts.new_zeros(indices.shape[0] + 1).index_add(0, starts, torch.ones_like(starts))
@@ -42,7 +42,7 @@ def add_each_bag_to_its_rows(
     """Add each bag's gradient to the rows that it read."""
     if sparse or scale_grad_by_freq:
         raise Decline("the gradient is sparse, or scaled by frequency")
-    wide, bags = widened(grad), _bags(grad, indices, offsets)
+    wide, bags = widened(grad), bag_of_each_index(grad, indices, offsets)
     shares, total = (indices != padding_idx).to(wide.dtype), wide.new_zeros(num_weights, grad.shape[1])
     sizes = shares.new_zeros(grad.shape[0]).index_add(0, bags, shares)[:, None]
     if mode == _MAX:
@@ -56,5 +56,6 @@ def add_each_bag_to_its_rows(
 @lowering(aten._embedding_bag_per_sample_weights_backward.default)
 def row_times_its_bag(grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, padding_idx: int) -> Tensor:
     """Multiply each row that was read by its bag's gradient."""
-    products = widened(grad).index_select(0, _bags(grad, indices, offsets)) * weight.index_select(0, indices)
+    bags = bag_of_each_index(grad, indices, offsets)
+    products = widened(grad).index_select(0, bags) * weight.index_select(0, indices)
     return products.sum(1).masked_fill(indices == padding_idx, 0).to(grad.dtype)

@@ -12,7 +12,8 @@ from fxfix.patterns.fault import Fault
 from fxfix.simulator import ge, is_active
 
 aten = torch.ops.aten
-FILES = "bit_views degenerate deviation kernel_dtypes matrix_products promotion sampling scalars sequences slices"
+FILES = "bit_views degenerate deviation embedding_bags kernel_dtypes matrix_products promotion sampling scalars"
+FILES += " sequences slices"
 FAULTS = [
     value
     for name in FILES.split()
