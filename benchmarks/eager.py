@@ -80,8 +80,9 @@ def references(info, dtype, count, backward):
         if any(torch.is_tensor(leaf) and leaf.layout is not torch.strided for leaf in tree_leaves(args)):
             continue
         with contextlib.suppress(Exception):  # then the CPU does not take the sample either
-            draws = Draws()
-            yield Reference(calling(info, "cpu"), args, kwargs, gradients=backward, around=draws), draws.seen
+            reference, draws = Reference(calling(info, "cpu"), args, kwargs, gradients=backward), Draws()
+            reference.run(calling(info, "cpu"), around=draws)  # apart: under a mode, some kernels lose a conjugate
+            yield reference, draws.seen
 
 
 def measure(simulation, info, made, cures):
@@ -102,7 +103,7 @@ def opinfo(arguments):
     rows = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
     done = {(row["name"], row["dtype"]) for row in rows}
     infos = [info for info in op_db if not info.name.startswith(NO_VALUES)]
-    infos = [info for info in infos if not arguments.only or info.name in arguments.only]
+    infos = [info for info in infos if not arguments.only or info.name in arguments.only][:: arguments.every]
     for start in range(0, len(infos), 50):  # `enable` takes a moment, so it serves many cases
         cases = [
             (info, name, made)
@@ -176,6 +177,7 @@ def main():
     sweep.add_argument("--samples", type=int, default=3, help="for each case (default: 3)")
     sweep.add_argument("--dtypes", nargs="+", default=DTYPES)
     sweep.add_argument("--only", nargs="+", metavar="NAME", help="OpInfo's names of the operators to try")
+    sweep.add_argument("--every", type=int, default=1, metavar="N", help="try every Nth operator")
     sweep.add_argument("--backward", action="store_true", help="compare gradients too")
     timing.add_argument("--rounds", type=int, default=7)
     timing.add_argument(

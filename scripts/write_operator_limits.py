@@ -66,8 +66,7 @@ class Collector(TorchDispatchMode):
         sizes = [tensor.numel() for tensor in tensors]
         casts = bool(tensors) and any(isinstance(leaf, torch.dtype) for leaf in leaves)
         mixes = len({t.dtype for t in tensors})
-        is_empty = min(sizes) == 0 if sizes else 0 in tree_leaves(args)[-1:]  # a factory's last number is a size
-        is_trivial = (is_empty, max(sizes, default=2) < 2, any(t.is_cpu for t in tensors))
+        is_trivial = (min(sizes, default=1) == 0, max(sizes, default=2) < 2, any(t.is_cpu for t in tensors))
         cost = (is_trivial, dtype != torch.float32, casts, mixes, min(sizes, default=2) < 2, sum(sizes))
         if name not in self.calls or cost < self.calls[name][0]:
             self.calls[name] = (cost, samples.as_data(args, kwargs, dtype))

@@ -42,7 +42,7 @@ class Overrides:
         # Fetch all before registering any: a backend kernel hides a composite one from autograd's key.
         kernels = dict(
             (key, wrap(torch.library.get_kernel(op, key).call_boxed))
-            if can_fetch_kernels() and not _has_python_kernel(op, key)
+            if can_fetch_kernels() and not has_python_kernel(op, key)
             else _without_fetching(op, key, wrap)
             for key, wrap in wrappers.items()
         )
@@ -56,13 +56,13 @@ class Overrides:
             private(self._libraries.popitem()[1], "_destroy")()
 
 
-def _has_python_kernel(op: OpOverload, key: str) -> bool:
+def has_python_kernel(op: OpOverload, key: str) -> bool:
     """Such as the simulator's. It must not be overridden by another.
 
     Under a dispatch mode PyTorch finds a Python kernel in a table with one entry for each operator and key. The later
     kernel would take that entry for good, and be called in place of the one that it means to call.
     """
-    if key != BACKEND or not has_kernel(op, key):
+    if not has_kernel(op, key):
         return False
     return not re.search(rf"^{key}: registered at \S+\.cpp", torch._C._dispatch_dump(op.name()), re.M)
 

@@ -65,7 +65,8 @@ def _form(name: str) -> Form | None:
 def _keys(op: OpOverload) -> tuple[str, ...]:
     """Where torch_npu gives autograd the kernel itself, and no derivative, only inference mode reaches the backend."""
     file = kernels.has_kernel(op, AUTOGRAD) and kernels.compiled_kernel_file(op, AUTOGRAD)
-    return (BACKEND, AUTOGRAD) if file and "VariableType" not in file else (BACKEND,)
+    is_bypassed = file and "VariableType" not in file and not dispatcher.has_python_kernel(op, AUTOGRAD)
+    return (BACKEND, AUTOGRAD) if is_bypassed else (BACKEND,)
 
 
 class Hooks:

@@ -326,7 +326,7 @@ class EagerLadder:
         key = (kind, form.op, fault.name, cure, *location.values())
         if key not in self._events:
             values = describe_arguments(call.op, call.args, call.kwargs)
-            names = {"fault": fault.name, "cure": cure, **location}
+            names: dict[str, Any] = {"fault": fault.name, "cure": cure, **location}
             self._events[key] = Event(kind, operator_name(call.op), fault.reason, action, values, **names)
         return self._events[key]
 

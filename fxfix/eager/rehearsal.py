@@ -86,7 +86,7 @@ class EagerCall(Call):
         vars(self).update(routes, op=op, args=args, kwargs=kwargs, used=used, target=target, made_by=made_by)
 
     @functools.cached_property
-    def result(self) -> Any:  # type: ignore[override]
+    def result(self) -> Any:
         """None where fake tensors cannot tell."""
         try:
             with _faked(self.op, self.args, self.kwargs) as (args, kwargs):

@@ -73,7 +73,9 @@ def signature(values: Iterable[Any]) -> Hashable:
             layout = (value.stride(), value.storage_offset()) if value.layout is torch.strided else value.layout
             parts.append((value.dtype, value.shape, layout, value.is_cpu))
         else:
-            parts.append(signature(value) if kind is list else (kind, value if kind.__hash__ else id(value)))
+            parts.append(
+                signature(value) if kind is list else (kind, value if kind.__hash__ is not None else id(value))
+            )
     return tuple(parts)
 
 

@@ -187,6 +187,21 @@ def install(family: str) -> None:
             _register(op, functools.partial(_from_values_alone, Computation(op, family)))
         else:
             _register(op, _Kernel(op, family))
+    _send_below_autograd(torch.ops.aten.one_hot.default)
+
+
+def _send_below_autograd(op: OpOverload) -> None:
+    """For an operator with no gradient, whose kernel torch_npu also gives to autograd, past the one that has values."""
+    original = torch.library.get_kernel(op, f"Autograd{_NPU}")
+
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(each, _TRACED) for each in args):
+            return original.call_boxed(keys, *args, **kwargs)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args, **kwargs)
+
+    settings = {"with_keyset": True, "allow_override": True}
+    _library(op.namespace).impl(op, kernels.hidden_from_dynamo(kernel), f"Autograd{_NPU}", **settings)
 
 
 def add_values(op: OpOverload, function: Callable[..., Any], family: str) -> None:

@@ -103,6 +103,7 @@ class TestHooks:
         with mode():
             order, last = keys.npu().argsort(stable=True), image.npu().contiguous(memory_format=torch.channels_last)
             F.max_pool2d(image.npu(), 2)
+            assert torch.equal(F.one_hot(keys.long().npu()).cpu(), F.one_hot(keys.long()))
         assert order.tolist() == keys.argsort(stable=True).tolist() and torch.equal(last.cpu(), image)
         assert last.stride() == (48, 1, 12, 3) and met(cures) == {"integer_sort", "channels_last"}
 

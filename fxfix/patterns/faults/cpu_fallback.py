@@ -18,9 +18,10 @@ def _has_fractional_correction(correction: Any, **rest: Any) -> bool:
     return isinstance(correction, float) and not correction.is_integer()
 
 
-# These have a kernel, which itself goes to the CPU on a condition.
+# These have a kernel, or are made of one, which itself goes to the CPU on a condition.
 _ON_CPU_WHEN: dict[str, Callable[..., bool]] = {
     **{f"aten.{name}.correction": _has_fractional_correction for name in ("var", "std", "var_mean", "std_mean")},
+    "aten.conj_physical.default": lambda x: x.is_complex(),
     "aten.scatter_reduce.two": lambda reduce, include_self, **rest: reduce != "sum" or not include_self,
     "aten._embedding_bag_per_sample_weights_backward.default": lambda **rest: True,
 }

@@ -255,7 +255,12 @@ _BY_PARTS = _ops(
     " index_put _index_put_impl _unsafe_masked_index_put_accumulate put"
 ) | (_MOVES - _ops("fill full full_like new_full masked_fill index_fill scatter constant_pad_nd"))
 _PRODUCTS = _ops("mm bmm mv dot matmul")
-_ADDED_PRODUCTS = {"aten.addmm": torch.mm, "aten.baddbmm": torch.bmm, "aten.addmv": torch.mv, "aten.addr": torch.outer}
+_ADDED_PRODUCTS: dict[str, Any] = {
+    "aten.addmm": torch.mm,
+    "aten.baddbmm": torch.bmm,
+    "aten.addmv": torch.mv,
+    "aten.addr": torch.outer,
+}
 _BY_TRUTH = _ops("all any logical_not logical_and logical_or logical_xor nonzero count_nonzero")
 _DRAWN = {"aten.rand": 1, "aten.rand_like": 1, "aten.uniform": 1, "aten.randn": 0.5, "aten.randn_like": 0.5}
 

@@ -106,7 +106,8 @@ def kaiser_by_formula(window_length: int, dtype: torch.dtype | None, device: Any
     places = torch.arange(window_length, dtype=torch.float32, device=device)
     radius = (places * (span - places)).sqrt() * (2 * beta / span)
     scaled: Tensor = torch.special.i0e(radius) / torch.special.i0e(radius.new_full((), beta))
-    return (scaled * (radius - beta).exp()).to(dtype)
+    window: Tensor = scaled * (radius - beta).exp()
+    return window.to(dtype)
 
 
 _POOL, _POOL_BACKWARD = aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default

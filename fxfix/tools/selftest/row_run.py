@@ -43,8 +43,9 @@ def try_operators(names: Sequence[str], target: str, is_simulated: bool) -> list
 
 
 def _trial(name: str, dtype: str) -> Callable[[], str | None] | None:
-    """A function that makes the call on the NPU, and says how it differs. None if this torch's CPU lacks it."""
+    """A function that makes the call on the NPU, and says how it differs. None if it cannot be tried."""
     op: Any = kernels.find_operator(name)
+    place = "cpu"  # where a factory is to make its result
 
     def call(*args: Any, **kwargs: Any) -> Any:
         device = {"device": torch.device(place)} if "device" in kwargs else {}
@@ -59,11 +60,11 @@ def _trial(name: str, dtype: str) -> Callable[[], str | None] | None:
         place = "cpu"
         return None if torch.Tag.nondeterministic_seeded in op.tags else reference.judge(actual).problem
 
-    place = "cpu"
     with contextlib.suppress(RuntimeError, TypeError):
         args, kwargs = samples.arguments(op, operators.sample(name), getattr(torch, dtype), place)
         reference = Reference(call, args, kwargs, least=_ON_A_CHIP)
-        return on_npu
+        results = [value for value in reference.expected.named.values() if isinstance(value, torch.Tensor)]
+        return on_npu if all(result.numel() for result in results) else None  # an empty call shows nothing
     return None
 
 
