@@ -14,6 +14,8 @@ from fxfix.patterns.operators import copied_argument
 from fxfix.report import Event
 
 aten = torch.ops.aten
+# Their converters can return the argument itself, whatever its strides. So does that of `abs`, for uint8.
+_PASS_THROUGH = (aten.copy.default, aten.slice_scatter.default, aten.slice_backward.default)
 _REASON = "the compiler would drop this copy, and the result would share memory with another, or with an input"
 
 
@@ -25,7 +27,9 @@ def keep_results_apart(graph: Graph) -> list[Event]:
         source = _copied(result)
         if source is None or (sharers[origin] < 2 and origin.op != "placeholder"):
             continue
-        if result.target is aten.clone.default and (source in origins or source.op == "placeholder"):
+        if result.target not in (*_PASS_THROUGH, aten.abs.default) and (
+            source in origins or source.op == "placeholder"
+        ):
             continue  # this much the compiler sees for itself
         events.append(event_for(result, report.CURED, _REASON, "it is made by an operator that is never dropped."))
         with graph.inserting_after(result):
@@ -43,8 +47,7 @@ def _copied(node: Node) -> Node | None:
     source, value = nodes.argument_node(node, position or 0), nodes.value_of(node)
     if source is None or not isinstance(value, torch.Tensor):
         return None
-    # These converters return their argument, whatever its strides.
-    if node.target in (aten.copy.default, aten.slice_scatter.default, aten.slice_backward.default):
+    if node.target in _PASS_THROUGH:
         is_copy = _has_shape_and_dtype(nodes.value_of(source), value)
     else:
         is_copy = position is not None and layout.is_alike(nodes.value_of(source), value)
