@@ -14,12 +14,12 @@ from typing import Any
 import torch
 import torch._decomp
 import torch._subclasses.fake_impls
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.traceback import get_current_meta
 
 from fxfix import report
+from fxfix.internals import FakeTensorMode
 from fxfix.passes.ladder import event_for
 from fxfix.patterns import catalogue
 from fxfix.patterns.fault import Cure, Fault, Trigger

@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch._prims_common import suggest_memory_format
 
 from fxfix.graph.nodes import is_on_npu
+from fxfix.internals import suggest_memory_format
 from fxfix.private import hooked
 
 

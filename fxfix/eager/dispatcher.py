@@ -8,10 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet
 from torch._dynamo import eval_frame
-from torch._ops import OpOverload
 
+from fxfix.internals import DispatchKey, DispatchKeySet, OpOverload
 from fxfix.patterns.kernels import has_kernel
 from fxfix.private import private
 

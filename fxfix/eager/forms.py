@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._prims_common.wrappers import _maybe_resize_out
-from torch.utils._pytree import tree_leaves
 
+from fxfix.internals import OpOverload, maybe_resize_out, tree_leaves
 from fxfix.patterns.fault import names_matching
 from fxfix.patterns.kernels import is_written, plain_form
 
@@ -74,5 +72,5 @@ class Form:
                 shapes = f"{list(into.shape)} doesn't match the broadcast shape {list(value.shape)}"
                 raise RuntimeError(f"output with shape {shapes}")
         for into, value in pairs:
-            _maybe_resize_out(into, value.shape).copy_(value)
+            maybe_resize_out(into, value.shape).copy_(value)
         return self.returned(args, kwargs, result)

@@ -15,14 +15,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 from fxfix.eager import dispatcher
 from fxfix.eager.dispatcher import AUTOGRAD, BACKEND, Kernel, with_numbers
 from fxfix.eager.forms import Form
 from fxfix.eager.ladder import EagerLadder, Site, is_traced
 from fxfix.eager.screens import COMPLEX, Screen, signature
+from fxfix.internals import OpOverload, tree_leaves
 from fxfix.patterns import kernels
 from fxfix.patterns.faults.complex_gradient import COMPLEX_MATMUL_GRADIENT
 

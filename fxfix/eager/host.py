@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fxfix.eager.forms import Form
+from fxfix.internals import tree_leaves, tree_map, tree_map_only
 from fxfix.patterns import kernels, operators
 
 _CPU = torch.device("cpu")

@@ -16,8 +16,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
-from torch.utils._pytree import tree_leaves
 
 from fxfix import report
 from fxfix.eager import host
@@ -27,6 +25,7 @@ from fxfix.eager.screens import COPIES, Screen, reaches_a_kernel, screen_for, si
 from fxfix.errors import CureError, StrictError
 from fxfix.failures import must_pass_through
 from fxfix.graph.source import Frame, Location, location_in
+from fxfix.internals import DispatchKey, tree_leaves
 from fxfix.patterns.arguments import describe_arguments
 from fxfix.patterns.fault import ACLNN, EVERY_OPERATOR, Decline, Fault, operator_name
 from fxfix.patterns.faults import internal_formats

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxfix.errors import CureError
+from fxfix.internals import TorchDispatchMode, disable_current_modes, tree_leaves, tree_map_only
 from fxfix.patterns import catalogue, memory, operators
 from fxfix.patterns.arguments import describe
 from fxfix.patterns.fault import ACLNN, Call, Decline, Trigger
@@ -44,14 +43,14 @@ def _faked(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[
     )
     mode.cache_enabled = False  # it is shared with dynamo, and never shrinks
 
-    def fake(tensor: Tensor) -> Tensor:
+    def fake(tensor: Tensor) -> Any:
         shell = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
         return mode.fake_tensor_converter.from_meta_and_device(mode, shell, tensor.device)
 
     was_faking, _thread.is_faking = getattr(_thread, "is_faking", False), True
     try:
         # On autograd's key torch_npu has kernels that would launch on a fake tensor's memory.
-        with _disable_current_modes(), torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
+        with disable_current_modes(), torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
             fakes = tree_map_only(Tensor, fake, (args, kwargs))
             with mode:
                 yield fakes

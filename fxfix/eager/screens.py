@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from fxfix.internals import OpOverload
 from fxfix.patterns import dtypes, kernels
 from fxfix.patterns.fault import EVERY_OPERATOR, Fault, names_matching
 from fxfix.patterns.faults.cpu_fallback import may_run_on_cpu

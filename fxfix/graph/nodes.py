@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
 from fxfix.graph import meta
+from fxfix.internals import tree_leaves
 from fxfix.patterns import operators
 from fxfix.patterns.arguments import SYMBOLIC
 from fxfix.patterns.fault import operator_name

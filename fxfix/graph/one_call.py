@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from fxfix.graph import meta
+from fxfix.internals import FakeTensor
 from fxfix.patterns.arguments import SYMBOLIC
 
 

@@ -7,17 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
 from fxfix.errors import CureError
 from fxfix.graph import layout, meta
 from fxfix.graph.nodes import attribute_of, calls, value_of, viewed_node, written_nodes
+from fxfix.internals import FakeTensor, FakeTensorMode, detect_fake_mode, enable_python_dispatcher, tree_leaves
 from fxfix.patterns.arguments import describe
 from fxfix.patterns.fault import Decline
 from fxfix.patterns.operators import MAX_AXES

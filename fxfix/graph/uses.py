@@ -4,12 +4,11 @@ import operator
 import re
 from collections.abc import Iterator
 
-from torch._guards import TracingContext
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from fxfix.graph import meta
 from fxfix.graph.nodes import base_node, value_of, viewed_node, written_nodes
+from fxfix.internals import TracingContext, tree_leaves
 from fxfix.patterns.fault import operator_name
 
 

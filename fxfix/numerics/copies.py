@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from fxfix import report
+from fxfix.internals import tree_map
 from fxfix.numerics.contents import PLAIN, reachable
 
 Device = torch.device | str | None

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
 from fxfix.graph.source import is_users_file
+from fxfix.internals import FakeTensor
 from fxfix.numerics.contents import Parts, parts_of, reachable
 from fxfix.numerics.copies import Copier, Device, is_same
 

@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from fxfix import report
 from fxfix.failures import must_pass_through
+from fxfix.internals import TorchDispatchMode, tree_leaves, tree_map
 
 aten = torch.ops.aten
 MASK = -9000  # a number below this stands for minus infinity

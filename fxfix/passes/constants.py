@@ -2,10 +2,10 @@
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fxfix.graph import meta, nodes
 from fxfix.graph.tracing import fake_mode_of, faking, fresh
+from fxfix.internals import disable_current_modes
 
 aten = torch.ops.aten
 
@@ -21,7 +21,7 @@ def make_constants_dense(gm: GraphModule) -> bool:
     for node in _constants(gm):
         constant = nodes.attribute_of(node)
         if not constant.is_contiguous() or constant.untyped_storage().nbytes() != constant.nbytes:
-            with _disable_current_modes():
+            with disable_current_modes():
                 dense = constant.clone(memory_format=torch.contiguous_format)
             node.target = f"_fxfix_dense_{node.name}"
             gm.register_buffer(node.target, dense)
@@ -45,7 +45,7 @@ def move_constants_once(gm: GraphModule) -> None:
         for copy in copies:
             for moved in [user for user in copy.users if user.target is aten._to_copy.default]:
                 wanted = nodes.value_of(moved)
-                with _disable_current_modes():
+                with disable_current_modes():
                     gm.register_buffer(f"_fxfix_{moved.name}", nodes.attribute_of(node).to(wanted.device, wanted.dtype))
                 with gm.graph.inserting_before(moved):
                     _replace_if_private(moved, gm.graph.get_attr(f"_fxfix_{moved.name}"))

@@ -5,9 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_map_only
 
 from fxfix import report
 from fxfix.errors import ModelError
@@ -15,6 +13,7 @@ from fxfix.graph import meta, nodes
 from fxfix.graph.symbols import symbols_in
 from fxfix.graph.tracing import splice, trace
 from fxfix.graph.uses import must_stay_a_view
+from fxfix.internals import FakeTensor, FakeTensorMode, tree_map_only
 from fxfix.patterns.fault import Decline
 from fxfix.patterns.operators import is_composite
 

@@ -274,7 +274,7 @@ def _tried(declined: Iterable[str]) -> str:
 
 
 def _replaced(replacement: Replacement, trouble: _Trouble, place: Place, action: str) -> _Outcome:
-    fault, cure = replacement.fault, replacement.cure and replacement.name
+    fault, cure = replacement.fault, replacement.name if replacement.cure else None
     if fault is None:
         return _Outcome(place, report.DECOMPOSED, trouble.reason, action, fault=trouble.blamed, cure=cure)
     if fault in trouble.faults:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 
+from fxfix.internals import decomposition_table
 from fxfix.patterns.fault import Call, Decline, operator_name
 from fxfix.patterns.lowerings.prims import prims_to_aten
 from fxfix.patterns.operators import is_composite, is_random

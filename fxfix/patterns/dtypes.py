@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
+from fxfix.internals import tree_leaves, tree_map
 from fxfix.limits import aclnn, operators
 from fxfix.patterns.arguments import by_name
 from fxfix.patterns.fault import Call

@@ -6,9 +6,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from fxfix.errors import OptionError, unknown_name
+from fxfix.internals import tree_leaves
 from fxfix.target import FAMILIES, Release, Target
 
 GE, ACLNN, INDUCTOR = "ge", "aclnn", "inductor"

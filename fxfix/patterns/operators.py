@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from fxfix.internals import tree_leaves
 from fxfix.patterns.fault import names_matching, operator_name
 
 MAX_AXES = 8  # of a tensor that a kernel reads or writes

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_free_symbols
-from torch.utils._python_dispatch import _disable_current_modes
+
+from fxfix.internals import disable_current_modes
 
 aten: Any = torch.ops.aten
 
@@ -71,5 +72,5 @@ def _built(build: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
 @contextlib.contextmanager
 def for_real() -> Iterator[None]:
     """Compute on real CPU tensors, even in the middle of a trace."""
-    with _disable_current_modes(), torch.inference_mode(False), torch.device("cpu"):
+    with disable_current_modes(), torch.inference_mode(False), torch.device("cpu"):
         yield

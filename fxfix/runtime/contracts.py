@@ -11,16 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from fxfix import report
 from fxfix.errors import ShapeMismatch, first_line
 from fxfix.graph import nodes
 from fxfix.graph.source import source_line
+from fxfix.internals import FakeTensorMode, tree_map_only
 from fxfix.passes.ladder import event_for
 from fxfix.passes.protocol import Runner
 from fxfix.patterns.arguments import describe, signature

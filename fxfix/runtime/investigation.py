@@ -66,7 +66,8 @@ class Investigation:
             is_doubtful, search.met_other_failure = search.met_other_failure, False
             failure = self._try_back_inside(doubtful) if doubtful else None
             rewriter = search.rewritten()
-            outcome = failure or self._outcome_of(functools.partial(self._performed, rewriter))
+            perform = functools.partial(self._performed, rewriter)
+            outcome = self._outcome_of(perform) if failure is None else failure
             if isinstance(outcome, Recovered):
                 return outcome
             doubtful += [guilty] * is_doubtful

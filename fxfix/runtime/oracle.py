@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
-from torch.utils._pytree import tree_leaves
 
 from fxfix.failures import Divergence
 from fxfix.graph import nodes
 from fxfix.graph.uses import is_returned
+from fxfix.internals import tree_leaves
 from fxfix.numerics.judge import Judge
 from fxfix.numerics.rounding import Rounding
 from fxfix.passes.protocol import Runner

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import clone_preserve_strides
 from torch.fx import GraphModule, Node
 
 from fxfix.graph import nodes
+from fxfix.internals import clone_preserve_strides
 
 
 def written_inputs(gm: GraphModule) -> list[int]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from fxfix.internals import OpOverload
 from fxfix.simulator import values
 from fxfix.simulator.kernels import thread
 from fxfix.simulator.memory import CPU, on_host, to_device

@@ -11,10 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
+from fxfix.internals import FakeTensor, FunctionalTensor, OpOverload
 from fxfix.limits import fused, refusals
 from fxfix.simulator import capture, kernels, values
 from fxfix.simulator.computing import COMPOSITE, Args, Computation, Kwargs, PlainDispatch, has_kernel

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import TracingContext
 from torch._inductor import compile_fx as inductor
 from torch._inductor import config
 from torch._inductor.utils import BoxedBool
@@ -27,6 +25,7 @@ from fxfix.graph import meta, nodes
 from fxfix.graph.numel import annotate_numels
 from fxfix.graph.symbols import symbols_in
 from fxfix.graph.tracing import fake_mode_of, results_of
+from fxfix.internals import TracingContext, enable_python_dispatcher
 from fxfix.options import FROZEN_LAUNCH
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.patterns.fault import INDUCTOR, GeOp

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from fxfix.compilers.adapter import Job, boxed
@@ -13,6 +12,7 @@ from fxfix.compilers.inductor.decompositions import Decompositions
 from fxfix.compilers.inductor.generator import Kind, generator_for
 from fxfix.graph import layout, meta, nodes
 from fxfix.graph.tracing import results_of
+from fxfix.internals import TracingContext
 from fxfix.passes.protocol import Runner
 from fxfix.patterns import memory
 from fxfix.runtime.supervisor import Supervisor
@@ -89,13 +89,13 @@ def _saved_orders(gm: GraphModule) -> dict[int, list[int]]:
 def _reported_orders(traced: Mapping[int, list[int]]) -> dict[int, list[int]]:
     """The same outputs' orders as inductor laid them out, which is what the backward graph is compiled for."""
     context = TracingContext.try_get()
-    reported = (context and context.output_strides) or []
-    return {
-        index: sorted(order, key=lambda axis: -memory.hint(reported[index][axis]))
-        if index < len(reported) and reported[index]
-        else order
-        for index, order in traced.items()
-    }
+    reported = dict(enumerate((context and context.output_strides) or []))
+    orders = dict(traced)
+    for index, order in traced.items():
+        if strides := reported.get(index):
+            steps = [-memory.hint(stride) for stride in strides]
+            orders[index] = sorted(order, key=steps.__getitem__)
+    return orders
 
 
 def _withdraw_strides(orders: Mapping[int, list[int]]) -> None:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from fxfix.graph import layout, meta, nodes
+from fxfix.internals import FakeTensorMode
 from fxfix.patterns.fault import operator_name
 
 _NUMBERS = (bool, int, float)

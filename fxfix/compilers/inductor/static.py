@@ -4,12 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch._dynamo.convert_frame import compile_lock
-from torch._guards import TracingContext, tracing
 from torch._inductor.fx_passes.post_grad import view_to_reshape
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fxfix import report
 from fxfix.compilers.adapter import Job
@@ -20,6 +17,7 @@ from fxfix.errors import StrictError, first_line
 from fxfix.failures import must_pass_through
 from fxfix.graph.nodes import copy_graph
 from fxfix.graph.symbols import symbolic_numbers
+from fxfix.internals import FakeTensorMode, TracingContext, disable_current_modes, tracing
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.passes.rewriter import Rewriter
 from fxfix.patterns.fault import ACLNN
@@ -51,7 +49,7 @@ class PerSignature:
         """Compile for the example sizes now, so that a graph that inductor cannot take at all fails at compile time."""
         has_examples = all(number.node.hint is not None for number in symbolic_numbers(list(example_inputs)))
         if self._job.options.max_signatures and has_examples:
-            with _disable_current_modes():
+            with disable_current_modes():
                 signature = signature_of(fakes_like(example_inputs, _static_mode()), self._with_offsets)
             self._prepared[signature] = self._compile(example_inputs)
 
@@ -80,7 +78,7 @@ class PerSignature:
     def _compile(self, args: Sequence[Any]) -> Runner:
         mode, gm = _static_mode(), copy_graph(self._gm)
         try:
-            with _disable_current_modes(), tracing(TracingContext(mode)):
+            with disable_current_modes(), tracing(TracingContext(mode)):
                 fakes = fakes_like(args, mode)
                 specialise(gm, fakes, mode)
                 kept = [position for position, fake in enumerate(fakes) if not is_number(fake)]

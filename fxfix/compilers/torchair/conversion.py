@@ -12,12 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._guards import TracingContext, tracing
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fxfix import vendors
 from fxfix.compilers.torchair import avg_pool3d
@@ -27,6 +24,7 @@ from fxfix.graph.nodes import unwrapped
 from fxfix.graph.one_call import graph_of_call
 from fxfix.graph.symbols import symbolic_numbers
 from fxfix.graph.tracing import fake_mode_of, faking, fresh
+from fxfix.internals import FakeTensor, FakeTensorMode, TracingContext, disable_current_modes, tracing
 from fxfix.patterns.arguments import signature
 from fxfix.patterns.fault import GeOp, operator_name
 from fxfix.patterns.operators import is_custom, is_marker
@@ -74,7 +72,7 @@ class Conversions:
         """GE's operators for a function of one float32 tensor, which must convert."""
         key = (function, tuple(shape), tuple(strides))
         if key not in self._verdicts:
-            with _disable_current_modes(), tracing(None), FakeTensorMode():
+            with disable_current_modes(), tracing(None), FakeTensorMode():
                 x = torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
                 gm = make_fx(lambda x: (torch.neg(function(x)),))(x)
             try:

@@ -15,9 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fxfix.compilers.adapter import Job, boxed, unboxed
 from fxfix.compilers.torchair import attention
@@ -26,6 +24,7 @@ from fxfix.compilers.torchair.gears import Gears
 from fxfix.compilers.torchair.outputs import CheckedOnce, on_traced_devices
 from fxfix.errors import CompilerUnavailable, OptionError, unknown_name
 from fxfix.graph.symbols import symbols_in
+from fxfix.internals import FakeTensorMode, is_traceable_wrapper_subclass
 from fxfix.options import AVG_POOL3D_CONVERTER, OPTION_NAMES, Options
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.patterns.fault import ACLNN, GE, GeOp

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._pytree import tree_map_only
 
+from fxfix.internals import tree_map_only
 from fxfix.patterns.algorithms.convolution_parts import (
     MAX_EXTENT,
     MAX_LENGTH,
@@ -369,8 +369,9 @@ def multiply_each_tap(x: Tensor, weight: Tensor, bias: Tensor | None, transposed
     terms = []
     for tap in itertools.product(*map(range, weight.shape[2:])):
         places = zip(tap, dilation, spans, stride, strict=True)
-        shifted = x[(..., *(slice(at * gap, at * gap + span, step) for at, gap, span, step in places))]
-        factors = weight[(..., *tap)].unflatten(0, (groups, -1))
+        window = [slice(at * gap, at * gap + span, step) for at, gap, span, step in places]
+        shifted = x[(slice(None), slice(None), *window)]
+        factors = weight[(slice(None), slice(None), *tap)].unflatten(0, (groups, -1))
         product = factors @ shifted.flatten(2).unflatten(1, (groups, -1))
         terms.append(product.flatten(1, 2).unflatten(2, shifted.shape[2:]))
     result: Tensor = sum(terms[1:], terms[0])

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
 
+from fxfix.internals import tree_map, tree_map_only
 from fxfix.patterns.calls import call_with, lowers_without
 from fxfix.patterns.converted import IN_GE, PROTOTYPES, converts, in_converters, lowers_with
 from fxfix.patterns.fault import Call, Example, Fault

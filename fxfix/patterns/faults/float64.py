@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
+from fxfix.internals import tree_map
 from fxfix.patterns.calls import call_with
 from fxfix.patterns.fault import EVERY_OPERATOR, Call, Decline, Example, Fault, ReadInSource, Reported, names_matching
 from fxfix.patterns.operators import NARROWER

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from fxfix.internals import tree_map_only
 from fxfix.patterns.calls import call_with
 from fxfix.patterns.fault import ACLNN, Call, Decline, Documented, Example, Fault, Reported, Scope
 from fxfix.patterns.toolkit import aten

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
+from fxfix.internals import tree_map
 from fxfix.patterns.calls import call_with, lowers_without
 from fxfix.patterns.converted import IN_GE, PROTOTYPES, casts
 from fxfix.patterns.fault import Call, Decline, Documented, Example, Fault

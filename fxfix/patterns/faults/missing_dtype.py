@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
+from fxfix.internals import tree_leaves, tree_map
 from fxfix.patterns import dtypes
 from fxfix.patterns.algorithms.complex_parts import from_parts, parts_of
 from fxfix.patterns.calls import call_with

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fxfix.internals import tree_leaves, tree_map_only
 from fxfix.patterns.calls import call_with
 from fxfix.patterns.fault import ACLNN, EVERY_OPERATOR, Call, Decline, Example, Fault, ReadInSource, names_matching
 from fxfix.patterns.operators import MAX_AXES, RESHAPES

@@ -209,7 +209,7 @@ PAD_VALUE = Fault(
 )
 
 
-def _other_kind(x: Tensor, value: float) -> float:
+def _other_kind(x: Tensor, value: float) -> Any:
     return rounded(value, x.dtype) if isinstance(value, float) else float(value)
 
 

@@ -109,11 +109,12 @@ def _written_out(in_place: Any, functional: Any, lowered: Callable[..., Any]) ->
     return update
 
 
-for _name, _lowered in {
+_FUSED_OPTIMIZERS: dict[str, Callable[..., Any]] = {
     "fused_adam": adam_by_tensor,
     "fused_adamw": adam_by_tensor,
     "fused_sgd": sgd_by_tensor,
-}.items():
+}
+for _name, _lowered in _FUSED_OPTIMIZERS.items():
     for _overload, _suffix in (("default", ""), ("tensor_lr", "_tensor_lr")):
         _ops = [getattr(getattr(aten, f"_{_name}{mark}"), _overload) for mark in ("_", "")]
         _cure = _written_out(_ops[0], _ops[1], _lowered)

@@ -12,10 +12,8 @@ import torch
 import torch._refs
 import torch.nn.functional as F
 from torch import Tensor
-from torch._dispatch.python import no_python_dispatcher
-from torch._prims_common import canonicalize_dim
-from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 
+from fxfix.internals import canonicalize_dim, in_kernel_invocation_manager, no_python_dispatcher
 from fxfix.patterns.fault import Example, Fault, ReadInSource, Trigger
 from fxfix.patterns.toolkit import aten, is_static
 

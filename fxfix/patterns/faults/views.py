@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -129,7 +130,7 @@ def _memory_of(x: Tensor) -> tuple[Tensor, bool]:
     return _written(x.new_zeros(length), x, x.stride(), x.storage_offset()), False
 
 
-def _written(memory: Tensor, values: Tensor, stride: Sequence[int], offset: int) -> Tensor:
+def _written(memory: Tensor, values: Tensor, stride: Sequence[int], offset: Any) -> Tensor:
     places = torch.full((), offset, dtype=torch.int64, device=memory.device)
     for size, step in zip(values.shape, stride, strict=True):
         places = places.unsqueeze(-1) + torch.arange(size, device=memory.device) * step

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Interpreter, Node
-from torch.utils._pytree import tree_map, tree_map_only
 
+from fxfix.internals import FakeTensorMode, tree_map, tree_map_only
 from fxfix.simulator.ge.chip import Chip, plain_cpu
 from fxfix.simulator.values.common import wide
 from fxfix.simulator.values.dropout import packed, unpacked

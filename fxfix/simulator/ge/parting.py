@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxfix.graph.source import source_line
+from fxfix.internals import tree_leaves, tree_map_only
 from fxfix.simulator.ge.aten import OnCpu
 from fxfix.simulator.ge.chip import Chip
 from fxfix.simulator.ge.proto import Operator, dtype_name

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from fxfix.internals import tree_leaves
 from fxfix.simulator.values.registry import require
 
 aten: Any = torch.ops.aten

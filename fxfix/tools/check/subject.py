@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_map_only
 
 from fxfix.errors import ModelError, first_line
 from fxfix.graph import meta, nodes
 from fxfix.graph.source import is_framework_file
+from fxfix.internals import tree_map_only
 
 
 class Call(NamedTuple):

@@ -77,8 +77,9 @@ class Signs:
         """torchair makes a GE type's name from the operator's, so a log with only the type still names it."""
         if refusal.operators or not refusal.is_conversion:
             return refusal
-        entries = (*self._knowledge.faults, *self._knowledge.lowerings)
-        known = (op for entry in entries for op in entry.operators if squeezed(op) == squeezed(refusal.kernel or ""))
+        groups = [entry.operators for entry in self._knowledge.faults]
+        groups += [entry.operators for entry in self._knowledge.lowerings]
+        known = (op for operators in groups for op in operators if squeezed(op) == squeezed(refusal.kernel or ""))
         return dataclasses.replace(refusal, operators=tuple(map(packet_of, known))[:1])
 
     def remedy(self, operator: str) -> str | None:

@@ -31,7 +31,8 @@ def launch(
     if report:
         _check_report(report)
     _check_options(options)
-    plan = Plan(tempfile.mkdtemp(prefix="fxfix-run-"), simulate, plain, report and str(report.absolute()), options)
+    report_file = str(report.absolute()) if report else None
+    plan = Plan(tempfile.mkdtemp(prefix="fxfix-run-"), simulate, plain, report_file, options)
     encoded = plan.encode(os.getpid())
     search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, RUN_VARIABLE: encoded, "PYTHONPATH": search_path, **(WITHOUT_NPU if simulate else {})}

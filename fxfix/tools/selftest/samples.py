@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from fxfix.internals import OpOverload
 from fxfix.patterns.arguments import describe
 
 _MOST_LISTED = 48  # elements of an index tensor
