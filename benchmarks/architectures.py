@@ -92,7 +92,11 @@ def left_out(sweep: Sweep, names: Sequence[str]) -> str:
             if not result and stage == "inference":
                 groups["Not tried"].append(name)
             elif result and result.outcome == UNBUILT:
-                reason = "No tiny model could be built" if stage == "inference" else "It does not train in eager"
+                reason = (
+                    "No tiny model was found that runs on the CPU"
+                    if stage == "inference"
+                    else "It does not train in eager"
+                )
                 groups[reason].append(name)
             elif result and not counted(sweep, name, STAGES[stage]):
                 groups[f"In {stage}, `aot_eager` on the CPU is not right either"].append(name)
@@ -126,7 +130,7 @@ def page(sweep: Sweep) -> str:
     has_diffusers = importlib.util.find_spec("diffusers")
     diffusers = f" diffusers was {importlib.metadata.version('diffusers')}." if has_diffusers else ""
     commits = len({result.commit for result in sweep.results.values()})
-    versions = f" The results were gathered over {commits} commits of fxfix, each with its last." if commits > 1 else ""
+    versions = f" The results were gathered over {commits} commits of fxfix." if commits > 1 else ""
     return f"""# Architectures
 
 Whether a tiny model of each architecture in transformers, and of the main ones in diffusers, compiles and gives eager's
@@ -143,7 +147,8 @@ To try your own configuration, run [`fxfix check hf:ORG/NAME`](check.md).
 
 - There are {len(names)} architectures: each folder of `transformers.models` that has an auto class, and \
 {len(tiny_diffusers.ARCHITECTURES)} classes of
-  diffusers. They are measured in a seeded random order, so a row above with a smaller count is a random sample.
+  diffusers. They are measured in a seeded random order, so those that were measured are a random sample. The rest
+  are listed under [Left out](#left-out). A miss is measured again after a cure; one that was right is not.
 - Each model comes from its default config, narrowed, with one or two layers, random weights, float32, its default
   attention, and no cache or dropout. Its inputs have a batch of two, and static shapes. A multimodal model whose
   other inputs could not be guessed got text alone; the last table names the class and the inputs.

@@ -21,6 +21,7 @@ COLUMNS = {
     "Training, plain torchair": Setting("torchair", training=True),
     "Training, fxfix": Setting(training=True),
 }
+NOT_RUN = "not run"
 Table = Mapping[str, Sequence[Result]]  # in the order of the columns
 
 
@@ -30,7 +31,9 @@ def outcomes(table: Table) -> str:
             return f"{result.graphs} graph{'s' * (result.graphs != 1)}"
         return "" if result.outcome == UNBUILT else result.outcome
 
-    columns = [[r for r in column if r.outcome != UNBUILT] for column in zip(*table.values(), strict=True)]
+    columns = [
+        [r for r in column if r.outcome not in (UNBUILT, NOT_RUN)] for column in zip(*table.values(), strict=True)
+    ]
     totals = [f"**{sum(r.outcome == WHOLE for r in column)} of {len(column)}**" for column in columns]
     rows = [[name, *map(cell, row)] for name, row in table.items()]
     return markdown([["Model", *COLUMNS], *rows, ["**Whole and right**", *totals]])
@@ -62,6 +65,8 @@ def remarks(table: Table) -> str:
 
 
 def page(table: Table) -> str:
+    commits = len({result.commit for row in table.values() for result in row if result.commit})
+    versions = f" The results were gathered over {commits} commits of fxfix." * (commits > 1)
     return f"""# Models
 
 Whether 24 speech, text and vision models compile, and give eager's numbers. **Nothing here ran on an NPU.** The tensors
@@ -69,7 +74,7 @@ were NPU tensors in [the simulator](simulator.md): the real torch_npu and torcha
 stand-in for GE, the vendor's graph engine, computed it. Results are judged against eager on the CPU, as by
 [`fxfix check`](check.md). [architectures.md](architectures.md) does the same for hundreds more.
 
-`python -m benchmarks.run_models` writes this page. It ran on {conditions()}.
+`python -m benchmarks.run_models` writes this page. It ran on {conditions()}.{versions}
 The models are tiny, in float32, with random weights and with attention written out (`attn_implementation="eager"`).
 `benchmarks/models.py` defines them.
 
@@ -82,6 +87,7 @@ graph. Any more come from dynamo's own graph breaks, whose code runs eagerly wit
 | split | The results equal eager's, but some operators ran outside the graph. |
 | wrong | A result differs from eager's by more than rounding does. |
 | fails | Compiling or calling it raised. |
+| unfinished | It was stopped at its time limit. |
 
 Shapes are static unless the column says otherwise. Training keeps each model's dropout, drawn with the CPU's random
 numbers, and compares every gradient and every updated buffer.
@@ -116,8 +122,8 @@ def main() -> int:
     settings = [setting for setting in COLUMNS.values() if arguments.only in (None, setting.backend)]
     jobs = [(name, setting) for setting in settings for name in sweep.share(MODELS)]
     sweep.run(lambda: [sweep.measure(*job) for job in jobs])
-    table = {name: [r for setting in COLUMNS.values() if (r := sweep.get(name, setting))] for name in MODELS}
-    if not arguments.names and all(len(row) == len(COLUMNS) for row in table.values()):
+    table = {name: [sweep.get(name, setting) or Result(NOT_RUN) for setting in COLUMNS.values()] for name in MODELS}
+    if not arguments.names and arguments.shard == (0, 1):
         PAGE.write_text(page(table), encoding="utf-8")
     ours = [sweep.get(name, setting) for name, setting in jobs if setting.backend == "fxfix"]
     return int(not all(result and result.outcome in (WHOLE, UNBUILT) for result in ours))
