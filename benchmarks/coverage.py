@@ -28,6 +28,7 @@ from fxfix.patterns.arguments import signature
 DTYPES = ["float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool", "complex64"]
 SECOND_DTYPES = [torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool]
 CASES_PER_GRAPH = {"static": 32, "dynamic": 4}  # cases that share a symbolic size would pin it for each other
+PLACES_ON_CPU = ("narrow", "tensor_split")  # on any device, their samples give the places as CPU tensors
 OPERATORS = {
     f"{info.name}.{info.variant_test_name}".rstrip("."): info for info in op_db if not info.has_nondeterministic_output
 }
@@ -42,6 +43,12 @@ def with_second_dtype(case, choose):
     return dataclasses.replace(case, args=(case.args[0], *rest))
 
 
+def with_rest_bound(case):
+    """The case with only its first argument to be moved to the NPU."""
+    function, rest = case.function, case.args[1:]
+    return Case(case.name, lambda x, **kwargs: function(x, *rest, **kwargs), case.args[:1], case.kwargs)
+
+
 def cases_of(name, options):
     """The operator's samples, in an order that the seed picks. Of those that differ only in values, one is kept."""
     info, chance = OPERATORS[name], random.Random(f"{options.seed} {name}")
@@ -52,6 +59,7 @@ def cases_of(name, options):
     if options.mixed:
         cases = list(filter(None, (with_second_dtype(case, chance.choice) for case in cases)))
     cases = list({signature((case.args, case.kwargs)): case for case in cases}.values())
+    cases = list(map(with_rest_bound, cases)) if name in PLACES_ON_CPU else cases
     chance.shuffle(cases)
     return list(filter(trials.has_one_answer, cases[: options.samples and 4 * options.samples]))[: options.samples]
 
@@ -173,6 +181,7 @@ def main(arguments=None):
     ]
     if options.slice:
         names = sorted(random.Random(options.seed).sample(names, min(options.slice, len(names))))
+    random.Random(options.seed).shuffle(names)  # so that a sweep that is cut short is a fair slice
     found = sweep(names[options.shard], options)
     if not found[FXFIX]:
         parser.error("no operator that PyTorch compiles was selected")

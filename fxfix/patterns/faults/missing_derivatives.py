@@ -1,11 +1,13 @@
-"""A short-time Fourier transform whose window is trained."""
+"""Arguments that PyTorch differentiates, and torch_npu's own derivative of the operator does not."""
 
 from typing import Any
 
 import torch
 import torch._refs
+import torch.nn.functional as F
 from torch import Tensor
 
+from fxfix.internals import decomposition_table
 from fxfix.patterns.fault import Example, Fault, ReadInSource, Trigger
 from fxfix.patterns.toolkit import aten
 
@@ -40,3 +42,25 @@ def pytorchs_stft(
         return NotImplemented
     reference: Any = torch._refs.stft
     return reference(x, n_fft, hop_length, win_length, window, False, "constant", *settings, **named)
+
+
+TRACED_SOFT_TARGET = Fault(
+    "traced_soft_target",
+    trigger=Trigger.TRACING,
+    reason="torch_npu's `binary_cross_entropy_with_logits` silently gives its target no gradient",
+    evidence=ReadInSource("op-plugin, config/derivatives.yaml"),
+    examples=[
+        Example(
+            F.binary_cross_entropy_with_logits,
+            lambda: [torch.randn(3, 4, requires_grad=True), torch.rand(3, 4, requires_grad=True)],
+        )
+    ],
+)
+
+
+@TRACED_SOFT_TARGET.cure_for(aten.binary_cross_entropy_with_logits.default)
+def pytorchs_cross_entropy(x: Tensor, target: Tensor, *settings: Any, **named: Any) -> Any:
+    """Trace PyTorch's decomposition."""
+    if not (target.requires_grad and torch.is_grad_enabled()):
+        return NotImplemented
+    return decomposition_table[aten.binary_cross_entropy_with_logits.default](x, target, *settings, **named)
