@@ -1,4 +1,4 @@
-"""Random draws whose converters give another distribution than PyTorch's."""
+"""Random draws whose converters give another distribution than PyTorch's, and dropout's mask."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from fxfix.patterns.toolkit import aten
 
 _FLOAT32_STEPS = 2**24  # between 0 and 1, in a uniform draw
 
-# Neither has a cure, so the call runs outside the graph, with the generator that eager would have used.
+# This and the next have no cure, so the call runs outside the graph, with the generator that eager would have used.
 MULTINOMIAL_REPLACEMENT = Fault(
     "multinomial_replacement",
     op=aten.multinomial.default,
@@ -41,3 +41,24 @@ RANDINT_RANGE = Fault(
     evidence=in_converters("randint.py"),
     examples=[Example(_largest_remainder, lambda: [torch.zeros(1)])],
 )
+
+
+DROPOUT_BOOL_MASK = Fault(
+    "dropout_bool_mask",
+    op=aten.native_dropout_backward.default,
+    # On an NPU the mask that dropout itself makes is traced as bytes. Where CPU tensors stand in, it is not.
+    when=lambda mask: mask.dtype == torch.bool and mask.device.type == "npu",
+    mended=lambda call: lowers_without(call, "DropOutDoMask"),
+    reason="the converter of dropout's gradient reads any mask as packed bits, even one of bool",
+    applies=IN_GE,
+    evidence=in_converters("native_dropout_backward.py"),
+    examples=[
+        Example(lambda grad, x: aten.native_dropout_backward(grad, x > 0, 2.0), lambda: list(torch.randn(2, 4, 64)))
+    ],
+)
+
+
+@DROPOUT_BOOL_MASK.cure
+def multiply_by_mask(grad_output: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Multiply by the mask and the scale."""
+    return grad_output * mask * scale
