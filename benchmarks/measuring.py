@@ -135,7 +135,7 @@ class Sweep:
         add("names", nargs="*", metavar="NAME", help="measure only these, afresh, and write no page")
         add("--results", type=Path, default=ROOT / "build" / results, help="the file to add to and resume from")
         add("--shard", type=_shard, default=(0, 1), metavar="I/N", help="take every Nth, from the Ith; 0 is the first")
-        add("--seconds", type=int, default=120, help="of CPU time, for one measurement (default: 120)")
+        add("--seconds", type=int, default=120, help="of CPU time, for one measurement (default: %(default)s)")
         add("--minutes", type=float, default=float("inf"), help="start no measurement after this long")
         add("--retry", action="store_true", help="measure again where fxfix was not whole and right")
 

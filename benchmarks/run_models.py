@@ -114,6 +114,7 @@ right.
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     Sweep.add_arguments(parser, "models.jsonl")
+    parser.set_defaults(seconds=600)  # dynamo alone traces Swin for minutes, with dynamic shapes
     parser.add_argument("--only", choices=("fxfix", "torchair"), help="measure only this backend")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in MODELS]:
