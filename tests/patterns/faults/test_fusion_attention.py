@@ -7,6 +7,7 @@ from support import assert_as_eager, run, run_plain
 from torch.utils.checkpoint import checkpoint
 
 import fxfix
+from fxfix.patterns.faults.attention import scaled_dot_product
 from fxfix.simulator import ge
 
 pytestmark = pytest.mark.npu
@@ -181,3 +182,13 @@ def test_without_fxfix_a_checkpoint_draws_it_again():
 def test_the_gradient_may_run_outside_the_graph():
     backend = fxfix.backend(fallback=["npu.npu_fusion_attention_grad_v3"])
     assert_as_eager(torch.compile(sdpa, backend=backend), sdpa, operands())
+
+
+def test_packed_dropout_is_refused_where_no_operator_carries_its_seed(monkeypatch):
+    monkeypatch.setattr(scaled_dot_product, "_kernel", lambda: npu.npu_fusion_attention)  # as on an A5
+
+    def packed(q):
+        return npu.npu_fusion_attention(q, q, q, 2, "TND", keep_prob=0.5, actual_seq_qlen=[4], actual_seq_kvlen=[4])[0]
+
+    with pytest.raises(Exception, match="would get the seed 0"):
+        torch.compile(packed, backend=fxfix.backend())(torch.randn(4, 2, 16).npu().requires_grad_())

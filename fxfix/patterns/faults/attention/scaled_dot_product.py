@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxfix.errors import CompilerUnavailable
 from fxfix.patterns.algorithms import fusion_attention as fusion
 from fxfix.patterns.calls import call_with
 from fxfix.patterns.fault import ACLNN, Call, Decline, Example, Fault, ReadInSource, Reported, Scope, Trigger
@@ -200,6 +201,12 @@ def draw_the_mask_first(**given: Any) -> tuple[Any, ...]:
     is_plain = given["input_layout"].upper() != "TND" and given["prefix"] is None and given.get("sink") is None
     if is_older and not is_plain and _kernel() is getattr(torch.ops.npu, "npu_fusion_attention_v3", NotImplemented):
         return *_with_seed_in_tensors(given)[:4], 0, 0, 0
+    is_trained = torch.is_grad_enabled() and any(given[name].requires_grad for name in ("query", "key", "value"))
+    if is_older and not is_plain and is_trained:
+        raise CompilerUnavailable(
+            "npu_fusion_attention with dropout and packed sequences, a prefix or a sink cannot be compiled here: its "
+            "backward pass would get the seed 0, and a wrong gradient. Wrap the call in torch.compiler.disable."
+        )
     shape = fusion.scores_shape(query, given["key"], given["head_num"], fusion.plain_layout(given))
     given["dropout_mask"] = operators.DROPOUT_MASK(query.detach(), shape, 1 - given["keep_prob"])
     if given["pse"] is not None:  # no converter takes a bias
