@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from support import asserts_positive, run_plain
+from support import assert_as_eager, asserts_positive, run_plain
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -116,7 +116,7 @@ def test_the_table_gives_eagers_numbers(torchair):
         run_plain(net, [x])
     torch._dynamo.reset()
     backend = torchair.get_npu_backend(custom_decompositions=fxfix.decompositions(target="A2"))
-    torch.testing.assert_close(torch.compile(net, backend=backend)(x), net(x))
+    assert_as_eager(torch.compile(net, backend=backend), net, [x])
 
 
 def test_dynamo_export_gets_the_cures(torchair, config, tmp_path, monkeypatch):

@@ -79,6 +79,7 @@ def test_a_bad_target_is_refused_with_advice(text, words):
 @pytest.fixture
 def root(tmp_path, monkeypatch):
     forget_cann(monkeypatch)
+    monkeypatch.setitem(sys.modules, "torch_npu", types.SimpleNamespace())  # the simulated one would name its chip
     monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path))
     return tmp_path
 

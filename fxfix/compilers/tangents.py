@@ -1,6 +1,7 @@
 """Have backward graphs take dense gradients where AOTAutograd would expect channels-last ones.
 
-It puts each incoming gradient into the expected format with `contiguous`, which torch_npu refuses for channels-last.
+It copies each incoming gradient into the expected layout. torch_npu refuses that for channels-last, and for a strided
+tensor of very many axes.
 """
 
 import importlib
@@ -12,6 +13,7 @@ import torch
 
 from fxfix.graph.nodes import is_on_npu
 from fxfix.internals import suggest_memory_format
+from fxfix.patterns.operators import MAX_AXES
 from fxfix.private import hooked
 
 
@@ -21,7 +23,7 @@ def dense_tangents() -> AbstractContextManager[None]:
 
 
 def _coerced(original: Callable[[Any], Any], output: Any) -> Any:
-    if not is_on_npu(output) or suggest_memory_format(output) == torch.contiguous_format:
+    if not is_on_npu(output) or (output.dim() <= MAX_AXES and suggest_memory_format(output) == torch.contiguous_format):
         return original(output)
     tangent, memory_format, _ = original(output.detach().clone(memory_format=torch.contiguous_format))
     return tangent, memory_format, True

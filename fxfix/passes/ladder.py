@@ -22,6 +22,7 @@ from fxfix.patterns import operators
 from fxfix.patterns.arguments import as_call, by_name, describe_arguments, signature
 from fxfix.patterns.fault import ACLNN, Call, Cure, Decline, Fault, Trigger, names_matching, operator_name
 from fxfix.patterns.matching import MAX_STEPS, Crash, Matcher, Replacement
+from fxfix.patterns.memory import Wasteful
 from fxfix.patterns.selection import Selection
 from fxfix.report import Event
 from fxfix.target import Target
@@ -204,9 +205,7 @@ class Ladder:
             return _Outcome(Place.HOST)
         if lineage.outside or call.routes == _EAGER:
             return _on_cpu(node, trouble, _tried(declined))
-        if any(isinstance(decline, _Requested) for decline in declined.values()):
-            trouble = _Trouble(REQUESTED)  # as `stft` follows the FFT that it is made of
-        return self._leave(node, call, lineage, trouble, _tried(declined))
+        return self._leave(node, call, lineage, _cause(trouble, declined.values(), lineage), _tried(declined))
 
     def _leave(self, node: Node, call: Call, lineage: _Lineage, trouble: _Trouble, tried: str = "") -> _Outcome:
         """Rungs 4 and 5: outside the graph the node meets the eager route's faults."""
@@ -267,6 +266,14 @@ def _described(replacement: Replacement, gm: GraphModule) -> str:
         return f"{replacement.name}. {replacement.cure.summary}".strip()
     parts = ", ".join(dict.fromkeys(names_matching(part.target)[1] for part in nodes.calls(gm.graph)))
     return f"PyTorch's decomposition into {parts or 'nothing'}."
+
+
+def _cause(trouble: _Trouble, declines: Collection[Decline], lineage: _Lineage) -> _Trouble:
+    """Why a node that nothing could replace leaves the graph."""
+    if any(isinstance(decline, _Requested) for decline in declines):
+        return _Trouble(REQUESTED)  # as `stft` follows the FFT that it is made of
+    wasteful = next((decline for decline in declines if isinstance(decline, Wasteful)), None)
+    return _Trouble(str(wasteful)) if wasteful and lineage.calls else trouble  # a part's reason is all that is shown
 
 
 def _tried(declined: Iterable[str]) -> str:

@@ -124,16 +124,22 @@ def _cut(
 
 
 def _order(node: Node) -> list[int]:
-    value = nodes.value_of(node)
-    return layout.storage_order(value) if isinstance(value, Tensor) and value.layout is torch.strided else []
+    return _order_of(nodes.value_of(node))
+
+
+def _order_of(value: Any) -> list[int]:
+    """The order in which a tensor's axes cross a boundary. No kernel permutes very many."""
+    if not isinstance(value, Tensor) or value.layout is not torch.strided:
+        return []
+    return layout.storage_order(value) if value.dim() <= MAX_AXES else list(range(value.dim()))
 
 
 def _dense_example(value: Any, marked: Any, marks: Sequence[str]) -> Any:
     if not isinstance(value, Tensor):
         return value
     with faking(fake_mode_of(value)):
-        example = fresh(value).new_empty([value.shape[axis] for axis in layout.storage_order(value)])
-    if layout.is_dense_in(value, layout.storage_order(value)):  # no copy is made, so its address is as stable as before
+        example = fresh(value).new_empty([value.shape[axis] for axis in _order_of(value)])
+    if layout.is_dense_in(value, _order_of(value)):  # no copy is made, so its address is as stable as before
         for mark in marks:
             if hasattr(marked, mark):
                 setattr(example, mark, getattr(marked, mark))

@@ -67,7 +67,10 @@ def _put_by_mask(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulate:
 
 @lowering(aten.index_put.default, aten._index_put_impl.default)
 def put_by_scatter(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
-    """Merge the indexed axes into one, and scatter or add along it. A mask becomes a `where`."""
+    """Merge the indexed axes into one, and scatter or add along it. A mask becomes a `where`.
+
+    PyTorch's decomposition only makes a copy, and puts into that in place.
+    """
     given = {axis: index.to(x.device) for axis, index in enumerate(indices) if index is not None}
     axes, first, values = list(given), min(given), values.to(x.device, x.dtype)
     if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):

@@ -97,7 +97,7 @@ def test_the_reported_view_of_the_output(fallback):
         q = x.transpose(1, 2)
         return attend(q, q, q).transpose(1, 2).view(1, 10, 64) * 2
 
-    run(heads_merged, leaves((1, 10, 4, 16)), fallback=fallback, whole=not fallback)
+    run(heads_merged, leaves((1, 10, 4, 16)), fallback=fallback, whole=not fallback, device="cpu")
 
 
 KERNELS = {
