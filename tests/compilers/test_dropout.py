@@ -1,18 +1,21 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._decomp import decomposition_table, decompositions
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fxfix
 from fxfix.simulator import ge
 
 
+@pytest.mark.npu
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("fallback", [[], ["aten.sin"], ["aten.native_dropout"]], ids=["whole", "split", "outside"])
 def test_a_training_step_drops_the_same_elements_both_ways(dynamic, fallback):
     def step(x):
         return F.dropout(x.exp(), 0.25).log1p().sin()
 
-    backend, x = fxfix.backend(target="A2", fallback=fallback, strict=True), torch.rand(40, 50, requires_grad=True)
+    backend, x = fxfix.backend(target="A2", fallback=fallback, strict=True), torch.rand(40, 50).npu().requires_grad_()
     with ge.watch() as graphs:
         y = torch.compile(step, backend=backend, dynamic=dynamic, fullgraph=True)(x)
         (gradient,) = torch.autograd.grad(y.sum(), x)
@@ -23,6 +26,19 @@ def test_a_training_step_drops_the_same_elements_both_ways(dynamic, fallback):
     assert {event.kind for event in backend.report.events} <= {"outside"}
     masked = sum(op.type == "DropOutDoMask" for graph in graphs for op in graph.ge)
     assert masked == 2 - ("aten.native_dropout" in fallback)
+
+
+@pytest.mark.npu
+def test_the_mask_is_traced_as_bits_after_npu_inductor_has_put_in_its_own_kernel(monkeypatch):
+    op, key = torch.ops.aten.native_dropout.default, torch._C.DispatchKey.Meta
+    monkeypatch.setitem(op.py_kernels, key, decompositions.native_dropout)
+    monkeypatch.setitem(decomposition_table, op, decompositions.native_dropout)
+    op._dispatch_cache.clear()
+    FakeTensorMode.cache_clear()
+    x = torch.ones(7, 9).npu().requires_grad_()
+    y = torch.compile(lambda x: F.dropout(x, 0.5), backend=fxfix.backend(strict=True))(x)
+    monkeypatch.undo()
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 
 def test_dropout_in_float64_is_not_moved_to_the_cpu():

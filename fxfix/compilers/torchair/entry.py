@@ -6,7 +6,6 @@ where that backend asks for a compiler, and so sees whole forward and backward g
 
 import contextlib
 import copy
-import functools
 import importlib
 import importlib.util
 import inspect
@@ -24,7 +23,7 @@ from fxfix.compilers.torchair.gears import Gears
 from fxfix.compilers.torchair.outputs import CheckedOnce, on_traced_devices
 from fxfix.errors import CompilerUnavailable, OptionError, unknown_name
 from fxfix.graph.symbols import symbols_in
-from fxfix.internals import FakeTensorMode, is_traceable_wrapper_subclass
+from fxfix.internals import DispatchKey, FakeTensorMode, is_traceable_wrapper_subclass
 from fxfix.options import AVG_POOL3D_CONVERTER, OPTION_NAMES, Options
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.patterns.fault import ACLNN, GE, GeOp
@@ -33,6 +32,7 @@ from fxfix.simulator import front_end, ge, wheel
 from fxfix.target import Target
 
 _GE_MODE = "max-autotune"
+_patched: set[str] = set()  # the packages whose fake kernels are known to be in force
 _INPUT_MARKS = (*Compiler.input_marks, "_torchair_is_parameter")
 
 
@@ -163,7 +163,7 @@ def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], job: Job) -> R
         except ValueError as error:
             raise OptionError(f"torchair has no mode {job.settings['mode']!r}: {error}") from error
     backend = private(package, "get_npu_backend")(compiler_config=config)
-    _forget_unpatched_fakes(name)
+    _assert_fake_kernels(name)
     settings = _settings_for(backend, job.settings)
 
     def get_compiler(original: Any, compiler_config: Any) -> _Interposed:
@@ -184,10 +184,19 @@ def _without_misplaced_marks(module: Any, example_inputs: Sequence[Any], job: Jo
     return hooked(module, "_get_inputs_custom_attr", lambda original, inputs: {})
 
 
-@functools.cache
-def _forget_unpatched_fakes(package: str) -> None:
-    """The first `get_npu_backend` changes fake kernels, such as dropout's, whose results dynamo has cached by then."""
-    FakeTensorMode.cache_clear()
+def _assert_fake_kernels(package: str) -> None:
+    """torchair has fake kernels of its own, such as dropout's, whose mask is packed bits.
+
+    Dynamo has cached PyTorch's results by the time they are first put in place, and NPU inductor puts in its own.
+    """
+    utilities = importlib.import_module(f"{package}._utils")
+    kernels = private(utilities, "npu_meta_table")
+    is_displaced = any(op.py_kernels.get(DispatchKey.Meta) is not kernel for op, kernel in kernels.items())
+    if is_displaced:
+        private(utilities, "npu_patch_meta")()
+    if is_displaced or package not in _patched:
+        _patched.add(package)
+        FakeTensorMode.cache_clear()
 
 
 def _settings_for(backend: Any, settings: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -11,6 +11,7 @@ from torch import nn
 import fxfix
 from fxfix.graph.nodes import calls, tensors_in, value_of
 from fxfix.numerics.evaluation import evaluate
+from fxfix.numerics.reference import assert_same
 
 aten = torch.ops.aten
 run, run_plain = (functools.partial(each, device="cpu") for each in (support.run, support.run_plain))
@@ -97,7 +98,9 @@ def test_the_reported_view_of_the_output(fallback):
         q = x.transpose(1, 2)
         return attend(q, q, q).transpose(1, 2).view(1, 10, 64) * 2
 
-    run(heads_merged, leaves((1, 10, 4, 16)), fallback=fallback, whole=not fallback, device="cpu")
+    # Each score is a square of 16 numbers, so the softmax is steep, and the judge says what rounding does to that.
+    compiled = torch.compile(heads_merged, backend=fxfix.backend(target="A2", fallback=fallback, strict=True))
+    assert_same(compiled, heads_merged, leaves((1, 10, 4, 16)))
 
 
 KERNELS = {
