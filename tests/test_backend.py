@@ -141,6 +141,7 @@ def test_a_missing_compiler_or_a_moved_hook_is_a_clear_error(torchair, monkeypat
         run(pool, [signal()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["import fxfix.backend", "from fxfix.backend import Backend", "import fxfix.testing"])
 def test_the_package_imports_no_torch_and_backend_stays_a_function(first):
     python(f"""
@@ -172,6 +173,7 @@ def autocasting(x, weight):
         return pool(F.conv1d(x, weight)).sigmoid() @ x[0, :, :3].t()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verify", [False, True])
 @pytest.mark.parametrize("compiler", ["torchair", "eager"])
 def test_cond_checkpointing_and_autocast(compiler, verify):

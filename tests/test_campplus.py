@@ -16,6 +16,7 @@ def test_the_full_model_has_52_pooling_layers():
         assert sum(isinstance(module, MaskedLayer) for module in CAMPPlus().modules()) == 52
 
 
+@pytest.mark.slow
 def test_plain_torchair_refuses_it():
     with torch.no_grad(), pytest.raises(RuntimeError, match="AvgPoolV2 stride value 100"):
         run_plain(small(), [torch.randn(1, 300, 16)])
@@ -29,6 +30,7 @@ def test_ten_lengths_need_at_most_two_dynamo_graphs():
     assert len(result.graphs) == result.dynamo_graphs <= 2
 
 
+@pytest.mark.slow
 def test_a_training_step_is_one_graph_each_way():
     result = run(small().train(), [torch.randn(4, 300, 16)], rtol=1e-3, atol=1e-3)
     assert len(result.graphs) == 2 and not {"AvgPoolV2", "AvgPoolV2Grad"} & result.ge_types

@@ -12,7 +12,12 @@ def examples(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE))
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def as_case(page):
+    """A check starts a process of its own."""
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * ("fxfix.check(" in examples(page)))
+
+
+@pytest.mark.parametrize("page", map(as_case, filter(examples, PAGES)))
 def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch, torchair):
     code = examples(page)
     if "torchair_config" in code and not hasattr(torchair.CompilerConfig(), "post_grad_custom_pre_pass"):

@@ -164,8 +164,8 @@ def _dependency_findings(
 
 
 def _expanded(folders: Iterable[str], library: Library) -> list[Path]:
-    tokens = {"meta.ORIGIN": str(library.path.parent), "PLATFORM": library.machine, "LIB": "lib64"}
-    pattern = re.compile(r"\$\{?(meta.ORIGIN|PLATFORM|LIB)\}?")
+    tokens = {"ORIGIN": str(library.path.parent), "PLATFORM": library.machine, "LIB": "lib64"}
+    pattern = re.compile(r"\$\{?(ORIGIN|PLATFORM|LIB)\}?")
     return [Path(pattern.sub(lambda match: tokens[match[1]], folder)) for folder in folders]
 
 

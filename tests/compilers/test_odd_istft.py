@@ -5,6 +5,7 @@ from support import run
 import fxfix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_an_odd_size_trains_in_the_graph(dynamic):
     def inverses(spectrum, window):

@@ -37,6 +37,7 @@ def cured(cases, **options):
     return {event.fault for event in cures.report.events}
 
 
+@pytest.mark.slow
 def test_every_example_of_the_route_is_right_and_passes_its_screen():
     # In eager mode these need a capture, an internal format or a graph; a permuted view meets `copy_rank` alone.
     not_met = {"host_read", "internal_format", "max_pool_indices", "conv_length", "rank"}

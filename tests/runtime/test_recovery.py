@@ -46,6 +46,7 @@ def refusing_compiler(is_guilty, compiles):
     return compiler
 
 
+@pytest.mark.slow
 def test_one_node_in_a_chain_of_120_is_found_in_about_log_n_trials(capsys):
     chip = Refusing("Sigmoid")
     result = run(chain(120, {77: torch.sigmoid}), [torch.randn(5)], chip={"refuse": chip}, verify=True, whole=False)

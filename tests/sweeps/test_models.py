@@ -24,6 +24,7 @@ def test_a_model_stays_wholly_in_the_graph(name, setting):
     assert result.outcome == WHOLE and result.kernels and result.bytes_read and not result.unmodelled, result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["whisper", pytest.param("mixtral", marks=pytest.mark.slow)])
 def test_an_architecture_stays_wholly_in_the_graph(name):
     result = measure(tiny_transformers.build(name), Setting())

@@ -54,6 +54,7 @@ def test_a_sound_package_then_a_broken_one(doctor, cann):
     assert status == 1 and "GetCoreNumAiv() const" in text and "8 more, listed by --json" in text
 
 
+@pytest.mark.slow
 def test_versions_and_faults_come_from_torch_npu(cann, tmp_path):
     status, output, _ = fxfix_command("doctor", "--json", packages={"torch_npu": TORCH_NPU}, folder=tmp_path)
     found = json.loads(output)
@@ -62,6 +63,7 @@ def test_versions_and_faults_come_from_torch_npu(cann, tmp_path):
     assert (status, [finding["kind"] for finding in found["findings"]]) == (1, ["version_mismatch"])
 
 
+@pytest.mark.slow
 def test_the_catalogue_survives_a_torch_npu_that_cannot_load(cann, tmp_path):
     packages = {"torch_npu": "raise ImportError('libhccl.so: cannot open shared object file')"}
     status, text, _ = fxfix_command("doctor", packages=packages, folder=tmp_path)

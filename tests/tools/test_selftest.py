@@ -23,6 +23,7 @@ from fxfix.tools.processes import NoAnswer, call_forked, call_fresh
 from fxfix.tools.selftest import example_run, row_run, rows, verdicts
 
 
+@pytest.mark.slow
 @pytest.mark.npu
 def test_offline_it_tells_what_it_saw_from_what_it_models(capsys, monkeypatch):
     monkeypatch.setattr(verdicts, "has_torch_npu", lambda: False)

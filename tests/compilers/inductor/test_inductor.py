@@ -183,6 +183,7 @@ def test_a_failing_lowering_in_the_backward_graph_is_recovered_from(monkeypatch)
     assert result.outside == ["aten.cos.default"]
 
 
+@pytest.mark.slow
 def test_erfc_is_cured_only_where_inductor_decomposes_it_wrongly(monkeypatch):
     x = torch.linspace(-3, 9, 24)
     assert not run(torch.erfc, [x], compiler="inductor").faults

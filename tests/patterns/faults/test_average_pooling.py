@@ -118,6 +118,7 @@ def test_the_lift_is_first_choice_for_static_shapes(dynamic, cure):
     assert [event.cure for event in result.report.events] == [cure, cure]
 
 
+@pytest.mark.slow
 def test_the_supplied_converter_emits_avg_pool3d():
     python("""
         import sys; sys.path.append("tests")

@@ -66,6 +66,7 @@ def writes(x, rows, values, mask):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_complex_reads_stay_in_the_graph(dynamic):
     result = run(reads, [complex_randn(5, 4, requires_grad=not dynamic), torch.tensor([3, 0, 3])], dynamic=dynamic)
@@ -112,6 +113,7 @@ def test_plain_torchair_refuses(function):
         run_plain(function, [torch.rand(3), torch.rand(3)])
 
 
+@pytest.mark.slow
 def test_arithmetic_trains_in_the_graph():
     def arithmetic(a, b):
         z = torch.complex(a, b) * torch.polar(a.abs(), b)

@@ -212,6 +212,7 @@ def test_a_long_side_is_tiled(length, kernel, settings):
     run(convolution, inputs, compiler=functools.partial(checking, longest=4096), target="310P", **EXACT)
 
 
+@pytest.mark.slow
 def test_a_width_above_4096_is_tiled_on_request_only_and_stays_dynamic():
     layer, inputs = nn.Conv1d(1, 2, 10, 5), [[torch.randn(2, 1, length)] for length in (5000, 9001, 20500, 12345)]
     assert not run(layer, inputs[0], rtol=1e-4, atol=1e-3).faults

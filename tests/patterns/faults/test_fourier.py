@@ -58,6 +58,7 @@ def test_tables_transform_any_length():
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", NORMS)
 def test_every_kind_of_transform_trains(norm):
     def transforms(x, z):
@@ -80,6 +81,7 @@ def test_the_reported_sizes_stay_in_one_graph():
     assert cures(result) == {"forward_complex_fft"}
 
 
+@pytest.mark.slow
 def test_stft_settings():
     def transforms(x, z, short, spectrum):
         return (
@@ -94,6 +96,7 @@ def test_stft_settings():
     run(transforms, [*inputs, complex_randn(2, 21, 9, requires_grad=True)], **ROUNDING)
 
 
+@pytest.mark.slow
 @needs_symbolic_real_ffts
 def test_a_round_trip_trains_at_any_length_with_one_graph():
     inputs = [[torch.randn(2, n, requires_grad=True), torch.hann_window(2048)] for n in (8192, 9000, 12345)]
@@ -123,6 +126,7 @@ def test_a_symbolic_length_is_not_pinned():
     assert cures(result) == {"forward_complex_fft"}
 
 
+@pytest.mark.slow
 def test_ges_own_fft_serves_any_axis_and_length_on_ai_core_otherwise():
     def inverses(z):
         lengths = [(2, 0, "ortho"), (12, 1, "forward"), (7, 1, None), (600, 2, None)]

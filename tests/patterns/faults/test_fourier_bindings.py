@@ -22,6 +22,7 @@ def test_plain_torchair_refuses_stft():
         run_plain(windowed, [signal(2, 90), torch.hann_window(11)])
 
 
+@pytest.mark.slow
 def test_stft_trains_in_the_graph():
     def transforms(batch, one, complex_batch, window):
         return (

@@ -75,6 +75,7 @@ def direct(q, k, v, layout, mask=None, bias=None, name="npu_fusion_attention_v3"
     return (y.unflatten(2, (4, -1)) if "H" in layout else y).permute([order.index(axis) for axis in range(4)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "disable", [[], pytest.param(["older_fusion_attention"], marks=pytest.mark.slow)], ids=["fused", "written out"]
 )
@@ -152,6 +153,7 @@ def test_dropout_on_packed_sequences_leaves_the_graph_with_its_seed():
     assert_drops_alike_both_ways(torch.compile(packed, backend=fxfix.backend(), fullgraph=True))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_keeps_only_the_mask_of_a_plain_dropout():
     saved = []
     compiled = torch.compile(checkpointed(dropping_by_hand), backend=fxfix.backend(strict=True))

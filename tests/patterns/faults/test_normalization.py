@@ -25,6 +25,7 @@ def test_plain_torchair_refuses_instance_norm():
         run_plain(instance_norm, [torch.randn(2, 3, 5)])
 
 
+@pytest.mark.slow
 @both_ways
 def test_every_form_trains_in_one_graph_each_way(dynamic):
     if dynamic and torch.__version__ < (2, 7):

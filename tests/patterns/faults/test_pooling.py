@@ -46,6 +46,7 @@ def random_max_pool(rng, beyond_limits):
     return (lambda x: pool(x, kernel, stride, padding, dilation, ceil_mode, indices)), x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beyond_limits", [False, True], ids=["indices", "limits"])
 def test_any_max_pool_equals_eager_with_ties_nan_and_infinity(beyond_limits):
     rng = random.Random(0)
@@ -88,6 +89,7 @@ def test_the_fault_stands_down_for_the_converter_of_an_a5(monkeypatch, torchair)
     assert not run(pool, inputs, target="A5", chip={"family": "A5"}).faults
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "stride", "indices"), [(3, 130, False), (5, 1, True)])
 def test_a_max_pool_takes_any_length_in_one_graph(kernel, stride, indices):
     def pool(x):
@@ -128,6 +130,7 @@ def test_any_adaptive_pool_equals_eager(kind):
     assert len(run(*together(cases[1:3])).graphs) == 2
 
 
+@pytest.mark.slow
 def test_adaptive_pools_take_symbolic_sizes():
     def pools(x):
         return F.adaptive_avg_pool2d(x, (2, x.shape[-1] // 3))
@@ -139,6 +142,7 @@ def test_adaptive_pools_take_symbolic_sizes():
     assert run(pools, *inputs, dynamic=True).dynamo_graphs == baseline
 
 
+@pytest.mark.slow
 def test_fractional_pools_and_unpooling_equal_eager():
     def pools(flat, deep, samples):
         values, indices = F.max_pool3d(deep, 2, return_indices=True)

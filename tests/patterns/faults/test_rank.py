@@ -49,6 +49,7 @@ def test_a_chain_leaves_no_tensor_of_nine_axes():
     assert len(result.graphs) == 2 and not beyond_eight(result)
 
 
+@pytest.mark.slow
 def test_a_chain_stays_dynamic():
     result = run(patches, [torch.randn(4, 3, 8, 12)], [torch.randn(6, 3, 16, 20)], dynamic=True)
     assert result.dynamo_graphs == 1 and beyond_eight(result) <= {*RESHAPES, aten.sym_size.int}
@@ -81,6 +82,7 @@ def test_only_reshapes_and_copies_keep_nine_axes(function):
     assert beyond_eight(result) <= {*RESHAPES, aten.clone.default}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
 def test_rank_is_a_fault_on_the_other_routes(compiler):
     def strided(x):

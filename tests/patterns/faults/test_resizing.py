@@ -27,6 +27,7 @@ def random_resize(rng, mode, rank, antialias):
     return (lambda x: F.interpolate(x, **options)), x
 
 
+@pytest.mark.slow
 def test_each_kind_of_mode_trains_in_one_graph():
     rng = random.Random(0)
     resizes, inputs = zip(*(random_resize(rng, *mode) for mode in [MODES[n] for n in (1, 3, 6, 7, 11)]), strict=True)
@@ -44,6 +45,7 @@ def test_the_cure_equals_each_eager_kernel_and_its_gradient(mode, rank, antialia
         assert_lowerings_equal_eager("resizing", resize, [x])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"mode": "bilinear", "antialias": True}], ids=str)
 def test_a_resize_trains_at_any_size_in_one_graph(options):
     if options.get("antialias") and torch.__version__ < "2.8":

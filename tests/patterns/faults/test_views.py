@@ -54,6 +54,7 @@ def test_strides_of_a_reshape_are_pytorchs():
             assert strides is None or all(n == 1 or a == b for n, a, b in zip(shape, strides, y.stride(), strict=True))
 
 
+@pytest.mark.slow
 def test_random_chains_of_views_equal_eager():
     generator, chains = random.Random(1), []
     for _ in range(30):

@@ -28,6 +28,7 @@ def test_plain_torchair_refuses_the_cpus_operator():
         run_plain(attend, leaves(*[(2, 3, 5, 4)] * 3))
 
 
+@pytest.mark.slow
 @both_ways
 def test_every_kind_of_mask_trains_in_one_graph_each_way(dynamic):
     def kinds(q, k, v, keep, bias):
@@ -75,6 +76,7 @@ def test_the_reported_mask_that_broadcasts_over_queries():
     assert max(t.numel() for node in calls(graph.fx.graph) for t in tensors_in(value_of(node))) <= 1 << 22
 
 
+@pytest.mark.slow
 def test_queries_in_blocks_train(monkeypatch):
     monkeypatch.setattr("fxfix.patterns.algorithms.scores._SMALL", 1)
     inputs = [*leaves(*[(1, 2, 17, 2)] * 3), torch.randn(17, 17)]

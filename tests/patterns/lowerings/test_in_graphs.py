@@ -42,6 +42,7 @@ def test_plain_torchair_fails(function):
         run_plain(function, [torch.randn(3, 3)])
 
 
+@pytest.mark.slow
 @both_ways
 def test_indexing_forward_and_backward(dynamic):
     def function(x, repeated, distinct, values):
@@ -99,6 +100,7 @@ def test_extremes_keep_nan_ties_and_the_ends_of_the_range(dtype):
     run(function, [awkward(3, 4, 5, dtype=dtype)])
 
 
+@pytest.mark.slow
 @both_ways
 def test_variance_extremes_and_roll_with_gradients(dynamic):
     def function(x):
@@ -155,6 +157,7 @@ def test_integer_arithmetic_at_the_ends_of_the_range(dtype):
     run(function, every_pair(dtype))
 
 
+@pytest.mark.slow
 def test_special_functions_hold_their_relative_accuracy():
     special = torch.special
     relative = torch.erfc, special.erfcx, special.i0, special.i0e, special.i1, special.i1e
@@ -193,6 +196,7 @@ def test_a_stable_sort_does_not_rely_on_the_chip_for_ties():
     run(lambda x: (*x.sort(dim=1, stable=True), *x.median(1)), [awkward(4, 30)], chip=chip)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["static", "dynamic"])
 def test_products_and_scans(dynamic):
     def function(x, odd):
@@ -211,6 +215,7 @@ def test_products_at_their_edges():
     run(function, [torch.tensor([0.0, 1e30, 1e30, -1e30, torch.inf]), torch.tensor([99, -3, 127], dtype=torch.int8)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, False), (torch.int64, False), (torch.float32, True)])
 def test_scatter_reduce_with_duplicates(dtype, dynamic):
     def function(x, index, source):
@@ -244,6 +249,7 @@ def test_counting():
     run(function, [x, torch.tensor([-1, 0.2, 0.5, 1]), torch.tensor([0, 3, 2, 0])])
 
 
+@pytest.mark.slow
 @both_ways
 def test_diagonals_distances_and_bilinear(dynamic):
     def function(x, y, weight):
@@ -266,6 +272,7 @@ def test_a_wasteful_replacement_leaves_the_graph_instead():
     assert "temporary of 32 MB" in str(result.report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", [0, 1, 3])
 def test_small_matrices_are_eliminated_in_the_graph(side):
     linalg = torch.linalg

@@ -33,6 +33,7 @@ def test_plain_torchair_cannot_train_on_these_losses():
         run_plain(losses, [leaf(3, 4), leaf(3, 4), leaf(4)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_derivatives_that_torch_npu_substitutes(dynamic):
     def all_of_them(x, y, row, counts):
@@ -56,6 +57,7 @@ def test_torch_npus_own_dropout():
     assert 0.7 < (y != 0).float().mean() < 0.8
 
 
+@pytest.mark.slow
 def test_the_fused_layers_give_in_a_graph_what_they_give_eagerly():
     def layers(x, y, gamma, beta, mask):
         cos, sin = y[:1, :1].detach().cos(), y[:1, :1].detach().sin()

@@ -45,6 +45,7 @@ def test_random_blocks_are_eagers():
         torch.testing.assert_close(add_blocks(blocks, size, **geometry), expected, equal_nan=True)
 
 
+@pytest.mark.slow
 def test_random_blocks_convert_and_train():
     rng = random.Random(2)
     images, geometries = zip(*(random_blocks(rng) for _ in range(6)), strict=True)
@@ -56,6 +57,7 @@ def test_random_blocks_convert_and_train():
     assert {event.cure for event in result.report.events} >= {"add_blocks"}
 
 
+@pytest.mark.slow
 def test_other_dtypes():
     def there_and_back(*images):
         return [(F.fold(F.unfold(x, 2), (4, 5), 2), x.unfold(-1, 3, 2).clone()) for x in images]
@@ -65,6 +67,7 @@ def test_other_dtypes():
     run(lambda *xs: [x.unfold(0, 1, 1).unfold(2, 3, 1).clone() for x in xs], [x, x > 0])
 
 
+@pytest.mark.slow
 def test_image_sizes_share_one_graph():
     def there_and_back(x):
         return F.fold(F.unfold(x, (3, 2), (1, 2), 1, (2, 1)).sin(), x.shape[-2:], (3, 2), (1, 2), 1, (2, 1))
@@ -73,6 +76,7 @@ def test_image_sizes_share_one_graph():
     assert result.dynamo_graphs == 1
 
 
+@pytest.mark.slow
 def test_lengths_share_one_graph_whatever_is_left_over():
     inputs = [[torch.randn(3, n, requires_grad=True)] for n in (30, 31, 32, 33, 34)]
     result = run(lambda x: (x.unfold(1, 6, 4).sum(-1), x.unfold(1, 2, 5).sum(-1)), *inputs, dynamic=True)

@@ -162,6 +162,7 @@ def test_a_file_as_windows_saves_and_names_it(tmp_path, encoding, monkeypatch):
             loading.load(Recipe(location))
 
 
+@pytest.mark.slow
 @pytest.mark.npu
 def test_where_the_simulator_cannot_load_the_report_says_why(file, monkeypatch):
     def unavailable(*args):
@@ -212,6 +213,7 @@ def test_a_torch_with_no_wheel_gets_one_message(tmp_path, monkeypatch):
         wheel.fetch()
 
 
+@pytest.mark.slow
 def test_a_compile_never_downloads(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv(wheel.LOCATION_VARIABLE, raising=False)

@@ -54,6 +54,7 @@ def test_the_nodes_that_ge_refuses_with_fxfix_are_counted():
     assert "With fxfix: 1 node refused" in str(report)
 
 
+@pytest.mark.slow
 def test_a_wrong_result_names_the_ge_operator_and_tolerances_can_accept_it():
     x, options = torch.randn(4, 8), dict(disable=["gelu_exact"])
     wrong = checked(F.gelu, x, **options)
@@ -126,6 +127,7 @@ def test_a_model_that_cannot_be_moved_stays_on_the_cpu_and_says_why(function):
     assert report.ok and report.device == "cpu" and "does not run once it is moved to the NPU" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.npu
 def test_a_model_that_is_on_the_npu_already():
     model = nn.Linear(4, 4).npu()
