@@ -109,3 +109,9 @@ def put_flat(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tens
     """Scatter or add into the flattened tensor."""
     flat = _flat_index([index.flatten()], [x.numel()])
     return _put_along(x.flatten(), 0, flat, source.flatten(), accumulate).reshape(x.shape)
+
+
+@lowering(aten.take.default)
+def index_flat(x: Tensor, index: Tensor) -> Tensor:
+    """Index the flattened tensor. PyTorch's reads a 0-d index as a number, which takes it out of the graph."""
+    return x.flatten()[index.flatten()].reshape(index.shape)
