@@ -64,7 +64,8 @@ def test_lora_follows_eager(dropout):
     start = torch.cat([weight.detach().flatten() for weight in model.parameters() if weight.requires_grad])
     expected_losses, expected = fine_tune(model, tokens, lambda function: function)
     backend = fxfix.backend(strict=True)
-    with ge.watch() as graphs:
+    # transformers sets a context variable inside each checkpoint, for which dynamo would leave the layers uncompiled.
+    with ge.watch() as graphs, torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
         losses, weights = fine_tune(model, tokens, lambda function: torch.compile(function, backend=backend))
     types = {op.type for graph in graphs for op in graph.ge}
     assert "FlashAttentionScoreGrad" in types and not any(graph.note for graph in graphs)

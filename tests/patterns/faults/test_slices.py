@@ -28,7 +28,8 @@ def test_any_bounds_are_written_to_and_differentiated():
 @pytest.mark.slow
 def test_any_bounds_with_symbolic_sizes():
     inputs = ([torch.randn(2, size, requires_grad=True)] for size in (12, 4))
-    run(written_and_read(bounds(8)), *inputs, dynamic=True)
+    with torch._dynamo.config.patch(specialize_int=True):  # or the bounds themselves would become symbols
+        run(written_and_read(bounds(8)), *inputs, dynamic=True)
 
 
 def test_bounds_from_the_end_stay_dynamic():
