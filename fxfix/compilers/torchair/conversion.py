@@ -68,8 +68,8 @@ class Conversions:
             self._verdicts[key] = self._verdict(op, args, kwargs)
         return self._verdicts[key]
 
-    def of_program(self, function: Callable[..., Any], shape: Sequence[int], strides: Sequence[int]) -> Sequence[GeOp]:
-        """GE's operators for a function of one float32 tensor, which must convert."""
+    def of_program(self, function: Callable[..., Any], shape: Sequence[int], strides: Sequence[int]) -> Verdict:
+        """For a function of one float32 tensor."""
         key = (function, tuple(shape), tuple(strides))
         if key not in self._verdicts:
             with disable_current_modes(), tracing(None), FakeTensorMode():
@@ -78,10 +78,13 @@ class Conversions:
             try:
                 self._verdicts[key] = Verdict(lowered=self._convert(gm, [x]))
             except Exception as error:
-                raise CompilerUnavailable(
-                    f"fxfix cannot ask this torchair about a call: {first_line(error)}. Try a newer fxfix."
-                ) from error
-        return self._verdicts[key].lowered or ()
+                self._verdicts[key] = Verdict(refusal=first_line(error))
+        return self._verdicts[key]
+
+    def _check_interface(self) -> None:
+        """If even a negation fails to convert, it is not a call that torchair refuses."""
+        if failure := self.of_program(torch.neg, (2,), (1,)).refusal:
+            raise CompilerUnavailable(f"fxfix cannot ask this torchair about a call: {failure}. Try a newer fxfix.")
 
     def _verdict(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Verdict:
         with faking(fake_mode_of((args, kwargs))):
@@ -91,7 +94,7 @@ class Conversions:
         try:
             lowered = self._convert(gm, inputs)
         except Exception as error:
-            self.of_program(torch.neg, (2,), (1,))  # if even that fails, it is not this call that is refused
+            self._check_interface()
             return Verdict(refusal=self._reason(op, unwrapped(op, args), error))
         return Verdict(_why_unloadable(lowered) if is_custom(unwrapped(op, args)) else None, lowered)
 

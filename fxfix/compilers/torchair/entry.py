@@ -70,8 +70,8 @@ class GeCompiler(Compiler):
 
     def lowered_program(
         self, function: Callable[..., Any], shape: Sequence[int], strides: Sequence[int]
-    ) -> Sequence[GeOp]:
-        return self._conversions.of_program(function, shape, strides)
+    ) -> Sequence[GeOp] | None:
+        return self._conversions.of_program(function, shape, strides).lowered
 
     def compile(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Runner:
         if self._gears:

@@ -69,7 +69,10 @@ MASKED_ASSIGNMENT = Fault(
     reason="assigning through a boolean mask stops a 310P or a 310B",
     applies=Scope(routes={ACLNN}, families={"310P", "310B"}),
     evidence=Reported("https://github.com/Ascend/pytorch/issues/153"),
-    symptoms=[r"(?P<kernel>aclnnIndexPutImpl)\b[\s\S]{0,600}(DT_BOOL|(?i:aicpu|507018))"],
+    symptoms=[
+        r"(?P<kernel>aclnnIndexPutImpl)\b[\s\S]{0,600}(DT_BOOL|(?i:aicpu|507018))",
+        r"aclnnNonzero\w* failed[\s\S]{0,600}Assigning through a mask",  # torch_npu first makes the mask an index
+    ],
     examples=[
         Example(
             lambda x, mask, row: x.index_put([mask], row),

@@ -6,6 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxfix.internals import tree_map_only
 from fxfix.patterns.algorithms.convolution_parts import (
     MAX_EXTENT,
     Axis,
@@ -16,7 +17,7 @@ from fxfix.patterns.algorithms.convolution_parts import (
 )
 from fxfix.patterns.fault import Call
 from fxfix.patterns.lowering import lowering
-from fxfix.patterns.toolkit import aten, is_static
+from fxfix.patterns.toolkit import aten, is_static, widened
 
 
 def _axes(x: Tensor, weight: Tensor, transposed: bool, **settings: Any) -> list[Axis]:
@@ -56,7 +57,11 @@ def by_parts(plan: Callable[[list[Axis], bool], list[Part]], call: Call, **argum
 @lowering(aten.convolution.default, aten.convolution_backward.default)
 def smaller_convolutions(call: Call, **arguments: Any) -> Any:
     """Pad or crop separately, move a long stride or dilation into the channels, and split a long kernel."""
-    return by_parts(_within_bounds, call, **arguments)
+    if not arguments["transposed"]:
+        return by_parts(_within_bounds, call, **arguments)
+    # The parts of a transposed convolution overlap, and each would be rounded before they are added.
+    results = by_parts(_within_bounds, call, **tree_map_only(Tensor, widened, arguments))
+    return tree_map_only(Tensor, lambda result: result.to(arguments["x"].dtype), results)
 
 
 @lowering(aten.conv_tbc.default)

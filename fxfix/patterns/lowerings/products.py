@@ -38,7 +38,8 @@ def trilinear_by_two_products(
     def without(axes: list[int]) -> str:
         return "".join(letter for letter in letters if letter not in [letters[axis] for axis in axes])
 
-    tensors, names, result = [i1, i2, i3], [without(axes) for axes in (expand1, expand2, expand3)], without(sumdim)
+    tensors = [widened(tensor) for tensor in (i1, i2, i3)]  # so that the first product is not rounded
+    names, result = [without(axes) for axes in (expand1, expand2, expand3)], without(sumdim)
     sizes = {k: size for name, t in zip(names, tensors, strict=True) for k, size in zip(name, t.shape, strict=True)}
 
     def kept(last: int) -> str:
@@ -49,7 +50,7 @@ def trilinear_by_two_products(
 
     last = min(range(3), key=lambda last: elements(kept(last)))
     pair = torch.einsum(f"{names[last - 1]},{names[last - 2]}->{kept(last)}", tensors[last - 1], tensors[last - 2])
-    return torch.einsum(f"{kept(last)},{names[last]}->{result}", pair, tensors[last])
+    return torch.einsum(f"{kept(last)},{names[last]}->{result}", pair, tensors[last]).to(i1.dtype)
 
 
 def _differences(x1: Tensor, x2: Tensor) -> Tensor:

@@ -28,14 +28,22 @@ class _AnyName:
         return name
 
 
+class _HookingExecutor(Executor):
+    """When the first graph is made, torchair is imported and has converted nothing. An older one starts GE later."""
+
+    def __init__(self, name: str) -> None:
+        _hook_torchair()
+        super().__init__(name)
+
+
 def install(chip: str = "Ascend910B2", family: str = "A2", memory: Memory | None = None) -> None:
     """Call this before torchair is imported. Without `memory`, CPU tensors stand for NPU tensors."""
     Executor.chip = Chip(chip, family, memory)
     native, executor = types.ModuleType("_torchair"), types.ModuleType("_npu_graph_executor")
     vars(native).update(
         dict.fromkeys(["FinalizeGraphEngine", "SetDebugLogPath", "InitDeviceStdoutChannel"], lambda *args: None),
-        InitializeGraphEngine=lambda options: _hook_torchair(),  # by now it is imported, and has converted nothing
-        TorchNpuGraphBase=Executor,
+        InitializeGraphEngine=lambda options: _hook_torchair(),
+        TorchNpuGraphBase=_HookingExecutor,
         TorchDataType=_AnyName(),
         GetSocName=lambda: chip,
         check_cann_compat=lambda *args: "",
@@ -75,6 +83,8 @@ def _hook_torchair() -> None:
     random_state = private(importlib.import_module("torchair.ge._ge_graph"), "_GraphRngState")
     _wrap(concrete, "optimize_graph_without_runtime", _remember_fx_graph)
     _wrap(concrete, "__call__", torch._disable_dynamo(_call))
+    strided_input = private(importlib.import_module("torchair.ge._ge_graph"), "_DiscontiguousTensorInput")
+    _wrap(strided_input, "codegen", _copy_densely)
     _wrap(random_state, "__init__", _start_random_state)
     _wrap(random_state, "consume", _next_offsets)
 
@@ -88,6 +98,11 @@ def _remember_fx_graph(original: Callable[..., Any], concrete: Any, *example_inp
     fx = options.get("aot_gm") or concrete.fx_graph
     concrete.graph._executor.graph = Graph(fx, list(example_inputs), concrete.graph, Executor.chip.family)
     return original(concrete, *example_inputs, **options)
+
+
+def _copy_densely(original: Callable[..., str], *args: Any) -> str:
+    """Older torchair counts on `clone`, which was dense on its NPU. On a CPU it keeps the strides."""
+    return original(*args).replace(".clone()", ".clone(memory_format=torch.contiguous_format)")
 
 
 def _start_random_state(original: Callable[..., None], state: Any, gen: torch.Generator | None = None) -> None:

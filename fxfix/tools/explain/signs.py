@@ -262,13 +262,6 @@ SIGNS = (
         operators=["aten.argsort", "aten.sort"],
     ),
     Sign(
-        "masked_assignment",
-        [r"aclnnNonzero\w* failed[\s\S]{0,600}Assigning through a mask"],  # torch_npu first makes the mask an index
-        "assigning through a boolean mask, as in x[mask] = rows, stops a 310P or a 310B",
-        "fxfix selects with `where` instead.",
-        routes=["aclnn"],
-    ),
-    Sign(
         "asynchronous_error",
         [r"The Inner error is reported as above"],
         "a kernel failed after its call had returned, so the traceback may point at a later line. The process cannot "

@@ -31,7 +31,7 @@ AT_THE_EDGES = ["activations", "bessel", "elementwise", "indexing", "max_pooling
 def comparable(op, result):
     leaves = tree_leaves(result)
     return (
-        leaves[:1] if op is aten.kthvalue.default or op is aten.sort.default else leaves
+        leaves[:1] if op in (aten.kthvalue.default, aten.sort.default, aten.mode.default) else leaves
     )  # any index of a tie will do
 
 
@@ -99,9 +99,11 @@ def traced(cure, op, args, kwargs, shape_env=None):
     mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
     args, kwargs = tree_map_only(torch.Tensor, mode.from_tensor, (args, kwargs))
     with mode, enable_python_dispatcher():
-        expected = op(*args, **kwargs)
         sizes = [size for t in tree_leaves(args) if isinstance(t, torch.Tensor) for size in t.shape]
-        free = [size.node for size in sizes if isinstance(size, torch.SymInt) and not size.node.expr.is_number]
+        free = [size.node for size in sizes if isinstance(size, torch.SymInt)]
+        expected = op(*args, **kwargs)
+        if any(node.expr.is_number for node in free):
+            free = []  # PyTorch's own fake kernel pins some, and so all that must equal those
         return expected, free, cure and lowered(cure, op, args, kwargs, expected)
 
 
