@@ -12,6 +12,7 @@ from fxfix import report
 from fxfix.compilers import fake_kernels
 from fxfix.compilers.torchair import avg_pool3d
 from fxfix.compilers.torchair import entry as torchair
+from fxfix.compilers.torchair.defaults import state_defaults
 from fxfix.errors import CompilerUnavailable, OptionError, StrictError
 from fxfix.graph import nodes
 from fxfix.graph.one_call import graph_of_call
@@ -79,6 +80,7 @@ def torchair_config(compiler_config: Any = None, **options: Any) -> Any:
         hook.drop_assertions(gm)
         hook.cure(gm, torchair.advisor(config, hook.options))
         make_constants_dense(gm)
+        state_defaults(gm)
         gm.recompile()
 
     config.post_grad_custom_pre_pass = fxfix_cures

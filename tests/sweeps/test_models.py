@@ -56,8 +56,6 @@ def test_each_kind_of_miss_is_measured_as_one(function, backend, outcome, words)
 SWEEP = """
 import argparse, os, sys
 from benchmarks.measuring import Setting, Sweep
-
-pytestmark = pytest.mark.npu
 from benchmarks.models import Unbuildable
 
 def build(name):

@@ -14,7 +14,7 @@ CRASHING_ON_ABS = """
         return os._exit(1) if (name, compiler) == ("abs", "fxfix") else real(name, compiler, admitted, options)
 
     coverage.measure = measure
-    arguments = ["--match", "^(abs|std|index_select|baddbmm|roll|slice_scatter|linspace)$", "--samples", "6"]
+    arguments = ["--match", "^(abs|std|index_select|baddbmm|roll|slice_scatter|nn.functional.gelu)$", "--samples", "6"]
     for _ in range(2):
         coverage.main([*arguments, "--seed", "7", "--results", sys.argv[1]])
 """
@@ -28,7 +28,4 @@ def test_a_sweep_tells_wrong_from_raising_survives_a_crash_and_resumes(tmp_path)
     assert len(rows) == len(statuses) == 14  # the second sweep measured nothing
     assert printed.count("| fxfix | 7 | 6 (85.7%) | 0 | 1 | 6 (85.7%) |") == 2
     assert statuses["fxfix abs"] == {"raises"} and statuses["torchair abs"] == {"right"}
-    assert (
-        "raises" in statuses["torchair roll"]
-        and "silently wrong" in statuses["torchair baddbmm"] | statuses["torchair std"]
-    )
+    assert "raises" in statuses["torchair roll"] and "silently wrong" in statuses["torchair nn.functional.gelu"]

@@ -10,8 +10,11 @@ from benchmarks.random_programs import try_program
 pytestmark = [pytest.mark.npu, pytest.mark.filterwarnings("ignore")]
 
 
+LATER_SEEDS = (5, 6, 7, 10, 11, 12, 13, 14)  # PyTorch itself cannot run program 8, or compile program 9
+
+
 @pytest.mark.parametrize(
-    "seed", [*range(len(FLAVOURS)), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 15))]
+    "seed", [*range(len(FLAVOURS)), *(pytest.param(n, marks=pytest.mark.slow) for n in LATER_SEEDS)]
 )
 def test_a_random_program_gives_eagers_results(seed):
     program = Program(seed)

@@ -18,6 +18,7 @@ from torch.fx.node import map_aggregate
 
 from fxfix import vendors
 from fxfix.compilers.torchair import avg_pool3d
+from fxfix.compilers.torchair.defaults import state_defaults
 from fxfix.compilers.torchair.ge_graph import ge_ops
 from fxfix.errors import CompilerUnavailable, first_line
 from fxfix.graph.nodes import unwrapped
@@ -101,6 +102,7 @@ class Conversions:
     def _convert(self, gm: GraphModule, inputs: Sequence[Any]) -> Sequence[GeOp]:
         for view in gm.graph.find_nodes(op="call_function", target=aten.view.default) if self._reshapes_views else ():
             view.target = aten.reshape.default
+        state_defaults(gm)
         mode, context = fake_mode_of(inputs), TracingContext.try_get()
         ge_graph = self._ge_graph(self._config, name="fxfix_one_call")
         with tracing(context if context and context.fake_mode is mode else TracingContext(mode)), self.converters():

@@ -19,6 +19,7 @@ from torch.fx import GraphModule
 from fxfix.compilers.adapter import Job, boxed, unboxed
 from fxfix.compilers.torchair import attention
 from fxfix.compilers.torchair.conversion import Conversions
+from fxfix.compilers.torchair.defaults import state_defaults
 from fxfix.compilers.torchair.gears import Gears
 from fxfix.compilers.torchair.outputs import CheckedOnce, on_traced_devices
 from fxfix.errors import CompilerUnavailable, OptionError, unknown_name
@@ -76,6 +77,7 @@ class GeCompiler(Compiler):
     def compile(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Runner:
         if self._gears:
             self._gears.pass_on(example_inputs)
+        state_defaults(gm)
         with self._conversions.converters():
             compiled = self._inner(gm, list(example_inputs))
         if self._job:  # where GE is simulated, it learns the target's limits and where to say what it cannot compute

@@ -171,7 +171,10 @@ CONV_TRANSPOSED_3D_FILTER = Fault(
     applies=Scope(routes={GE}),
     evidence=[ReadInSource("torchair, ge_converter/aten/convolution_backward.py"), _PROTOTYPE],
     examples=[
-        Example(F.conv_transpose3d, lambda: [x.requires_grad_() for x in _plain((1, 2, 3, 4, 5), (2, 3, 2, 2, 2))])
+        Example(  # a filter of symbolic size does not meet it
+            lambda x, weight: F.conv_transpose3d(x, weight.view(2, 3, 2, 2, 2)),
+            lambda: [x.requires_grad_() for x in _plain((1, 2, 3, 4, 5), (48,))],
+        )
     ],
 )
 

@@ -17,7 +17,6 @@ from fxfix.vendors.loader import advice_for_symbols
 _MAX_SUBJECTS = 20
 _EXCERPT = 400
 _COMPILING = re.compile(r"[Dd]ynamo|FakeTensor|fake_tensor")
-_WARNING = re.compile(r"\W*(rank\d+\W+)?W\d{4} .* Warning: ")  # torch_npu's own, which is no part of an error beside it
 _OUR_OWN = re.compile(r"^\W*(rank\d+\W+)?(why|fxfix): ")  # a report's lines quote what fxfix has dealt with
 
 
@@ -86,7 +85,7 @@ class _Reader:
             return
         # The whole message tells apart the faults that share a line of it.
         before, after = hit.before(), hit.after()
-        refusal = None if _WARNING.match(line) else refusals.refusal_at(before, line, after)
+        refusal = refusals.refusal_at(before, line, after)
         sign = refusal and self._diagnose(refusal)
         is_part = refusal and (line.rstrip().endswith(refusal.headline.rstrip()) or hit.pattern in refusals.PATTERNS)
         if refusal and sign and (is_part or sign in matching or any(refusal.route in each.routes for each in matching)):

@@ -26,7 +26,9 @@ RANK = r"cannot be larger than \d+ dimensions"
 PATTERNS = [*KERNEL, GE_BUILD, CONVERSION, *NO_CONVERTER, UNREGISTERED, DTYPE, RANK]
 
 _NEAR = 6  # lines
-_STARTS_ANOTHER = re.compile(r"\w(Error|Exception|Warning): |Traceback \(most|call aclnn\w+ failed|Build graph failed")
+_STARTS_ANOTHER = re.compile(
+    r"\bWarning: |\w(Error|Exception|Warning): |Traceback \(most|call aclnn\w+ failed|Build graph failed"
+)
 _BOILERPLATE = re.compile(r"ERR\d{5} |operator is called asynchronously|ASCEND_LAUNCH_BLOCKING|TraceBack \(most")
 _PREFIX = re.compile(r"^\s*\[rank\d+\]: ?")
 # What comes before a message: an exception's type, CANN's error number, a time, or a place in the source.

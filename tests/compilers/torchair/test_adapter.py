@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, run
+from support import DEVICE, run, run_plain
 
 import fxfix
 
@@ -43,3 +43,13 @@ def test_a_fault_of_the_users_may_have_the_name_of_a_newer_one_of_ours():
     fault = fxfix.Fault("lost_transpose", op="aten.neg", reason="a made-up fault")
     fault.cure(lambda x: 0 - x)
     assert run(lambda x: -x, [torch.ones(2)], faults=[fault]).report.events[0].reason == "a made-up fault"
+
+
+def test_a_default_that_the_graph_leaves_out_is_the_operators_and_not_the_converters():
+    def sums(weight, indices, offsets):
+        return torch.ops.aten._embedding_bag(weight, indices, offsets)[0]
+
+    inputs = [torch.ones(5, 3), torch.tensor([4, 0, 0, 2]), torch.tensor([0, 3])]
+    with pytest.raises(AssertionError, match="not close"):
+        run_plain(sums, inputs)
+    run(sums, inputs)

@@ -1,0 +1,37 @@
+"""A graph leaves out an argument that has its default, and some converters have other defaults than their operators.
+
+So `embedding_bag` would take a mean in place of a sum.
+"""
+
+import functools
+import inspect
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fxfix.graph import nodes
+from fxfix.internals import OpOverload
+
+_PLAIN = (bool, int, float, str)
+
+
+def state_defaults(gm: GraphModule) -> None:
+    """Write out the defaults that a converter would get wrong. The graph means what it did."""
+    for node in nodes.calls(gm.graph):
+        converter = getattr(node.target, "_ge_converter", None) if isinstance(node.target, OpOverload) else None
+        for position, name, default in _misread(node.target, converter) if converter else ():
+            if position >= len(node.args) and name not in node.kwargs:
+                node.update_kwarg(name, default)
+
+
+@functools.cache
+def _misread(op: Any, converter: Any) -> list[tuple[int, str, Any]]:
+    parameters = inspect.signature(converter).parameters
+    return [
+        (position, argument.name, argument.default_value)
+        for position, argument in enumerate(op._schema.arguments)
+        if str(argument.real_type) in ("bool", "int", "SymInt", "float", "number", "str")
+        and isinstance(argument.default_value, _PLAIN)
+        and argument.name in parameters
+        and parameters[argument.name].default != argument.default_value
+    ]
