@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxfix import report
@@ -18,6 +18,7 @@ from fxfix.report import Event
 
 def keep_pythons_arithmetic(graph: Graph, compiler: Compiler) -> list[Event]:
     events = []
+    _fold_known_floats(graph)
     for node in graph.find_nodes(op="call_function", target=operator.mod):
         dividend, divisor = nodes.values_of(node)[0]
         if not (statically_known_true(dividend >= 0) and statically_known_true(divisor > 0)):
@@ -32,6 +33,23 @@ def keep_pythons_arithmetic(graph: Graph, compiler: Compiler) -> list[Event]:
                 events.append(event_for(node, report.CURED, reason, "the size is computed before the graph runs."))
                 nodes.set_place(node, Place.HOST)
     return events
+
+
+def _fold_known_floats(graph: Graph) -> None:
+    """A guard may have pinned the sizes in a quotient. torchair then divides them itself, and fails on the float."""
+
+    def literal(node: Node) -> Any:
+        value = nodes.value_of(node)
+        is_known = isinstance(value, float) or (isinstance(value, torch.SymFloat) and value.node.expr.is_number)
+        return float(value) if is_known and nodes.is_size_arithmetic(node) else node
+
+    for node in [node for node in graph.nodes if literal(node) is not node]:
+        for user in [user for user in node.users if user.op != "output"]:
+            user.args, user.kwargs = map_arg((user.args, user.kwargs), literal)
+        if node.users:
+            nodes.set_place(node, Place.HOST)
+        else:
+            graph.erase_node(node)
 
 
 def _as_floor_division(node: Node) -> None:

@@ -231,3 +231,16 @@ def test_a_node_outside_meets_the_eager_faults_and_goes_to_the_cpu():
     fault = fxfix.Fault("no_eigh", op="aten._linalg_eigh", reason="no kernel", applies=fxfix.Scope(routes={"aclnn"}))
     result = run(lambda x: torch.linalg.eigvalsh(x + x.T) * 2, [R(3, 3)], faults=[fault], whole=False)
     assert [(event.kind, event.fault) for event in result.report.events] == [("cpu", "no_eigh")]
+
+
+def test_a_quotient_of_sizes_that_a_guard_has_pinned():
+    def scaled(x):
+        result = x * (x.shape[0] / x.shape[1])
+        return result + 1 if x.shape[0] == 3 and x.shape[1] == 4 else result
+
+    def resized(x):
+        result = torch.nn.functional.interpolate(x[None, None], x.shape, mode="bilinear")
+        return result + 1 if x.shape[0] == 3 and x.shape[1] == 4 else result
+
+    for function in scaled, resized:
+        run(function, [torch.randn(3, 4)], dynamic=True)
