@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 from fxfix import report
 from fxfix.graph import layout, meta, nodes
 from fxfix.graph.nodes import Place
+from fxfix.graph.tracing import add_call
 from fxfix.graph.uses import aliases_of, is_returned
 from fxfix.passes.ladder import event_for
 from fxfix.patterns import memory
@@ -66,6 +67,7 @@ def host_unsafe_writes(graph: Graph, outputs_share_memory: bool) -> list[Event]:
     for write, source in sources.items():
         if nodes.base_node(source) in written - {nodes.base_node(nodes.written_nodes(write)[0])}:
             reason = "it reads an input that is written too, as in a swap"
+            _read_before(writes[0], write)
         elif outputs_share_memory and (uses[source] > 1 or source in returned or source.op == "placeholder"):
             reason = "the compiled graph would give its source and its destination one memory"
         else:
@@ -74,6 +76,16 @@ def host_unsafe_writes(graph: Graph, outputs_share_memory: bool) -> list[Event]:
             nodes.set_place(write, Place.HOST)
             events.append(event_for(write, report.CURED, reason, "the copy is made after the graph has run."))
     return events
+
+
+def _read_before(first_write: Node, write: Node) -> None:
+    """A functional graph's writes all take the values from before the first. Inductor may have dropped the copy."""
+    source = write.all_input_nodes[-1]
+    if source.op == "placeholder":
+        with write.graph.inserting_before(first_write):
+            kept = add_call(write.graph, aten.clone.default, source)
+        nodes.set_place(kept, Place.HOST)
+        write.update_arg(1, kept)
 
 
 def host_shared_outputs(graph: Graph) -> None:

@@ -33,5 +33,10 @@ def _misread(op: Any, converter: Any) -> list[tuple[int, str, Any]]:
         if str(argument.real_type) in ("bool", "int", "SymInt", "float", "number", "str")
         and isinstance(argument.default_value, _PLAIN)
         and argument.name in parameters
-        and parameters[argument.name].default != argument.default_value
+        and not _is_same(parameters[argument.name].default, argument.default_value)
     ]
+
+
+def _is_same(converters: Any, operators: Any) -> bool:
+    """GELU's converters spell their default "None", and refuse the operator's "none"."""
+    return bool(converters.lower() == operators if isinstance(converters, str) else converters == operators)

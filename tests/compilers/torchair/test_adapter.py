@@ -53,3 +53,8 @@ def test_a_default_that_the_graph_leaves_out_is_the_operators_and_not_the_conver
     with pytest.raises(AssertionError, match="not close"):
         run_plain(sums, inputs)
     run(sums, inputs)
+
+
+def test_a_default_that_is_only_spelled_otherwise_is_left_out():
+    result = run(F.gelu, [torch.randn(8, dtype=torch.bfloat16, requires_grad=True)], rtol=2e-2, atol=2e-2)
+    assert result.report.events == [] and "GeluGrad" in result.ge_types
