@@ -64,5 +64,4 @@ CASES = TIMED | {
     ),
     "cumprod": (lambda x: x.cumprod(-1), [SIGNALS]),
     "median": (lambda x: x.median(-1), [SIGNALS]),
-    "attention traced on a CPU": (lambda q, k, v: F.scaled_dot_product_attention(q, k, v), [(2, 8, 512, 64)] * 3),
 }
