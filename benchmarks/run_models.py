@@ -25,7 +25,7 @@ COLUMNS = {
 NOT_RUN = "not run"
 Table = Mapping[str, Sequence[Result]]  # in the order of the columns
 
-WITHOUT_DROPOUT = ("SegFormer", "DETR")  # with it, their numbers are not the CPU's
+WITHOUT_DROPOUT = ("SegFormer",)  # with it, its numbers are not the CPU's
 
 
 def build(name: str) -> Case:
@@ -46,7 +46,7 @@ def outcomes(table: Table) -> str:
     columns = [
         [r for r in column if r.outcome not in (UNBUILT, NOT_RUN)] for column in zip(*table.values(), strict=True)
     ]
-    totals = [f"**{sum(r.outcome == WHOLE for r in column)} of {len(column)}**" for column in columns]
+    totals = [f"**{sum(r.outcome == WHOLE for r in column)} of {len(column)}**" * bool(column) for column in columns]
     rows = [[name, *map(cell, row)] for name, row in table.items()]
     return markdown([["Model", *COLUMNS], *rows, ["**Whole and right**", *totals]])
 
@@ -84,7 +84,7 @@ def page(table: Table) -> str:
 Whether 24 speech, text and vision models compile, and give eager's numbers. **Nothing here ran on an NPU.** The tensors
 were NPU tensors in [the simulator](simulator.md): the real torch_npu and torchair built each graph, and fxfix's
 stand-in for GE, the vendor's graph engine, computed it. Results are judged against eager on the CPU, as by
-[`fxfix check`](check.md). [architectures.md](architectures.md) does the same for hundreds more.
+[`fxfix check`](check.md). [architectures.md](architectures.md) does the same for many more.
 
 `python -m benchmarks.run_models` writes this page. It ran on {conditions()}.{versions}
 The models are tiny, in float32, with random weights and with attention written out (`attn_implementation="eager"`).
@@ -102,8 +102,8 @@ graph. Any more come from dynamo's own graph breaks, whose code runs eagerly wit
 | unfinished | It was stopped at its time limit. |
 
 Shapes are static unless the column says otherwise. Training keeps each model's dropout, drawn with the CPU's random
-numbers, and compares every gradient and every updated buffer. {" and ".join(WITHOUT_DROPOUT)} are trained with
-dropout off: with it on, their results differ from the CPU's, so nothing here checks their dropout.
+numbers, and compares every gradient and every updated buffer. SegFormer is trained with
+dropout off: with it on, its results differ from the CPU's, so nothing here checks its dropout.
 
 {outcomes(table)}
 
