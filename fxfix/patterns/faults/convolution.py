@@ -374,7 +374,8 @@ def multiply_each_tap(x: Tensor, weight: Tensor, bias: Tensor | None, transposed
         places = zip(tap, dilation, spans, stride, strict=True)
         window = [slice(at * gap, at * gap + span, step) for at, gap, span, step in places]
         shifted = x[(slice(None), slice(None), *window)]
-        factors = weight[(slice(None), slice(None), *tap)].unflatten(0, (groups, -1))
+        at_tap: tuple[slice | int, ...] = (slice(None), slice(None), *tap)
+        factors = weight[at_tap].unflatten(0, (groups, -1))
         product = factors @ shifted.flatten(2).unflatten(1, (groups, -1))
         terms.append(product.flatten(1, 2).unflatten(2, shifted.shape[2:]))
     result: Tensor = sum(terms[1:], terms[0])

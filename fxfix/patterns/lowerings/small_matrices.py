@@ -204,7 +204,7 @@ def cholesky_unrolled(x: Tensor, upper: bool, check_errors: bool) -> tuple[Tenso
     return L.tril().mT if upper else L.tril(), info
 
 
-@lowering(aten.cholesky.default)
+@lowering("aten.cholesky.default")  # by name, since torch 2.14 has dropped it
 def cholesky_checked(x: Tensor, upper: bool) -> Tensor:
     """Eliminate one column at a time, and raise if that fails."""
     L, info = cholesky_unrolled(x, upper, check_errors=False)
