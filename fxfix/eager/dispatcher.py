@@ -30,6 +30,7 @@ class Overrides:
 
     def __init__(self) -> None:
         self._libraries: dict[str, torch.library.Library] = {}
+        self._ops: set[OpOverload] = set()
         takes_override = "allow_override" in inspect.signature(torch.library.Library.impl).parameters
         self._settings = {"with_keyset": True} | ({"allow_override": True} if takes_override else {})
 
@@ -47,12 +48,16 @@ class Overrides:
         )
         if op.namespace not in self._libraries:
             self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
+        self._ops.add(op)
         for key, kernel in kernels.items():
             self._libraries[op.namespace].impl(op, kernel, key, **self._settings)
 
     def remove(self) -> None:
         while self._libraries:
             private(self._libraries.popitem()[1], "_destroy")()
+        # Tracing remembers which keys had a kernel. It would go on to call one that is gone, and lose the gradient.
+        while self._ops:
+            private(self._ops.pop(), "_dispatch_cache").clear()
 
 
 def has_python_kernel(op: OpOverload, key: str) -> bool:

@@ -10,7 +10,7 @@ from fxfix.limits import aclnn, operators
 from fxfix.numerics import assert_same, compare
 from fxfix.patterns import catalogue, matching
 from fxfix.patterns.fault import ACLNN, Trigger
-from fxfix.patterns.faults import copies
+from fxfix.patterns.faults import copies, result_dtypes
 from fxfix.tools.selftest import row_run
 
 pytestmark = pytest.mark.npu
@@ -60,7 +60,9 @@ def test_each_row_that_a_kernel_refuses_is_cured(step):
     names = [name for name in operators.names() if operators.refused(name, "A2")][::step]
     rows = row_run.try_operators(names, str(TARGET), True)
     assert sum(row.cured == "right" for row in rows) > 400 // step
-    assert not [row for row in rows if row.cure_failed or row.corrections]
+    left = {(row.operator, row.dtype, row.cured) for row in rows if row.cure_failed or row.corrections}
+    # A limit that docs/eager.md states: these raise the kernel's own error, after a warning.
+    assert left <= {("aten.native_dropout.default", dtype, "error") for dtype in ("float64", "complex64", "complex128")}
 
 
 def test_elements_keep_their_bits_and_rounding_where_a_dtype_is_missing():
@@ -149,10 +151,22 @@ def test_a_max_pool_keeps_its_kernels_unless_its_indices_are_read(simulation, is
         return run(function, inputs, compiler="eager").faults if is_compiled else cured([(function, inputs)])
 
     inputs = [torch.randn(2, 3, 5, 5, requires_grad=True)]
+    result_dtypes._with_true_indices.clear()  # other tests' pools may look like these
     with simulation.watch() as watch:
         assert not faults(values)
     assert watch.kernels["aclnnMaxPool2dWithMask"] == watch.kernels["aclnnMaxPool2dWithMaskBackward"] == 2
     assert fails_plain(unpooled, inputs) and "max_pool_mask" in faults(unpooled)
+
+
+def test_a_pool_traced_under_enable_keeps_its_gradient_afterwards():
+    def pool(x):
+        return F.max_pool2d(x, 4)
+
+    inputs = [torch.randn(2, 3, 8, 8, requires_grad=True)]
+    torch.ops.aten.max_pool2d.default._dispatch_cache.clear()
+    with fxfix.enable(target=str(TARGET)):
+        run(pool, inputs, compiler="eager")
+    assert not run(pool, inputs, compiler="eager").outside  # and `run` compares the gradients
 
 
 def test_what_would_read_on_the_host_can_be_captured():

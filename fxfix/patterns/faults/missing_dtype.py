@@ -53,6 +53,10 @@ _SELECTING = _MOVES | _ops(
 )
 # What these give depends on the dtype's own range or spacing.
 _BOUND_TO_DTYPE = _ops("nextafter random bitwise_not")
+# On integers, these round or wrap at each step in their own way.
+_BOUND_TO_INTEGERS = _ops(
+    "upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa smooth_l1_loss_backward"
+)
 _SHORT = (torch.int32, torch.int64, torch.float32)
 _WIDER = {
     **dict.fromkeys([torch.float16, torch.bfloat16, *dtypes.FLOAT8], (torch.float32,)),
@@ -198,7 +202,8 @@ def in_wider_dtype(call: Call, **arguments: Any) -> Any:
     packet, refused = _packet(call), dtypes.refused_dtypes(call.op, call.target)
     working = dtypes.working_dtypes(call)
     narrow = working & refused or working & _WIDER.keys()  # the second where a kernel refused what the tables allow
-    if not narrow or packet in _BOUND_TO_DTYPE:
+    is_whole = not any(dtype.is_floating_point for dtype in narrow)
+    if not narrow or packet in _BOUND_TO_DTYPE or (is_whole and packet in _BOUND_TO_INTEGERS):
         raise Decline("no wider dtype gives the same")
     wider = {dtype: _wider(dtype, refused, packet in _SELECTING) for dtype in narrow}
     first = min(narrow, key=str)
