@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from fxfix.patterns.fault import Call
+from fxfix.patterns.kernels import overloads_of
 from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, widened
 
 _PREFIX = "_foreach_"
 _PACKETS = {name.rstrip("_") for name in dir(torch) if name.startswith(_PREFIX)}
-_OVERLOADS = [getattr(getattr(aten, name), kind) for name in sorted(_PACKETS) for kind in getattr(aten, name)]
+_OVERLOADS = [op for name in sorted(_PACKETS) for op in overloads_of(f"aten.{name}")]
 FOREACH = [op for op in _OVERLOADS if not op._schema.is_mutable]
 
 
