@@ -138,7 +138,7 @@ def pytorchs_view_as_complex(x: Any) -> Any:
 MISSING_FAKE_KERNEL = Fault(
     "missing_fake_kernel",
     trigger=Trigger.TRACING,
-    reason="torch_npu differentiates some operators with ones of its own that cannot be traced",
+    reason="`histogram`, and some of the operators that torch_npu differentiates with, have no fake kernel",
     evidence=ReadInSource("op-plugin, config/derivatives.yaml and python/meta/_meta_registrations.py"),
     examples=[Example(lambda x: torch.fft.rfft(x).abs(), lambda: [torch.randn(2, 8, requires_grad=True)])],
 )
@@ -162,3 +162,16 @@ def shape_of_r2c_backward(grad: Tensor, dim: list[int], normalization: int, ones
 def shape_of_c2r_backward(grad: Tensor, dim: list[int], normalization: int) -> Any:
     """The half spectrum's shape."""
     return aten._fft_r2c(grad, dim, normalization, True)
+
+
+# With no fake kernel, PyTorch gives a fake tensor to torch_npu's `zeros_like`, which may crash the process.
+@MISSING_FAKE_KERNEL.cure_for(aten.histogram.bins_tensor)
+def shape_of_histogram(x: Tensor, bins: Tensor, **settings: Any) -> tuple[Tensor, Tensor]:
+    """One count fewer than there are edges."""
+    return x.new_empty(bins.shape[0] - 1), x.new_empty(bins.shape)
+
+
+@MISSING_FAKE_KERNEL.cure_for(aten.histogram.bin_ct)
+def shape_of_even_histogram(x: Tensor, bins: int = 100, **settings: Any) -> tuple[Tensor, Tensor]:
+    """One edge more than there are counts."""
+    return x.new_empty(bins), x.new_empty(bins + 1)
