@@ -29,8 +29,16 @@ def decompositions_of(call: Call) -> Iterator[Decomposition]:
     # torchair overwrites dropout's decompositions with placeholders, and others draw different random numbers.
     elif is_random(op, call.args, call.kwargs) or "dropout" in operator_name(op):
         yield functools.partial(_decline, "random operators are never decomposed")
+    elif _gives_only_shapes(decomposition_table[op]):
+        yield functools.partial(_decline, "the vendor has replaced it with a fake kernel")
     else:
         yield functools.partial(_called, decomposition_table[op])
+
+
+def _gives_only_shapes(function: Callable[..., Any]) -> bool:
+    """torchair and NPU inductor put fake kernels in PyTorch's table of decompositions, for `index_put` among others."""
+    is_vendors = str(getattr(function, "__module__", "")).startswith(("torch_npu", "torchair", "npugraph_ex"))
+    return is_vendors and getattr(function, "__name__", "").startswith("meta_")
 
 
 def _composed(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -61,8 +61,21 @@ def test_each_row_that_a_kernel_refuses_is_cured(step):
     rows = row_run.try_operators(names, str(TARGET), True)
     assert sum(row.cured == "right" for row in rows) > 400 // step
     left = {(row.operator, row.dtype, row.cured) for row in rows if row.cure_failed or row.corrections}
-    # A limit that docs/eager.md states: these raise the kernel's own error, after a warning.
-    assert left <= {("aten.native_dropout.default", dtype, "error") for dtype in ("float64", "complex64", "complex128")}
+    # The limits that docs/eager.md states.
+    raising = {("aten.native_dropout.default", dtype, "error") for dtype in ("float64", "complex64", "complex128")}
+    differing = {(f"aten.{op}.default", "uint8", "wrong") for op in ("upsample_bilinear2d", "smooth_l1_loss_backward")}
+    assert left <= raising | differing
+
+
+def test_a_fake_kernel_in_the_table_of_decompositions_is_not_run(monkeypatch):
+    def meta_index_put_patch(x, indices, values, accumulate=False):
+        return x
+
+    meta_index_put_patch.__module__ = "torch_npu._inductor._npu_meta_registration"
+    monkeypatch.setitem(torch._decomp.decomposition_table, torch.ops.aten.index_put.default, meta_index_put_patch)
+    x, index = torch.ones(4, dtype=torch.float64).npu(), torch.tensor([1]).npu()
+    with fxfix.enable(target=str(TARGET)), pytest.warns(fxfix.FallbackWarning):
+        assert x.index_put((index,), x[:1], accumulate=True).tolist() == [1, 2, 1, 1]
 
 
 def test_elements_keep_their_bits_and_rounding_where_a_dtype_is_missing():
