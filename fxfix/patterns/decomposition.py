@@ -36,9 +36,9 @@ def decompositions_of(call: Call) -> Iterator[Decomposition]:
 
 
 def _gives_only_shapes(function: Callable[..., Any]) -> bool:
-    """torchair and NPU inductor put fake kernels in PyTorch's table of decompositions, for `index_put` among others."""
-    is_vendors = str(getattr(function, "__module__", "")).startswith(("torch_npu", "torchair", "npugraph_ex"))
-    return is_vendors and getattr(function, "__name__", "").startswith("meta_")
+    """NPU inductor puts fake kernels in PyTorch's table of decompositions. torchair's for batch norm does compute."""
+    is_inductors = str(getattr(function, "__module__", "")).startswith("torch_npu._inductor")
+    return is_inductors and getattr(function, "__name__", "").startswith("meta_")
 
 
 def _composed(op: Any, *args: Any, **kwargs: Any) -> Any:
