@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from fxfix.internals import decomposition_table
-from fxfix.patterns.fault import Call, Decline, operator_name
+from fxfix.patterns.fault import Call, Decline
 from fxfix.patterns.lowerings.prims import prims_to_aten
-from fxfix.patterns.operators import is_composite, is_random
+from fxfix.patterns.operators import has_packed_mask, is_composite, is_random
 
 Decomposition = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+# torchair's fake kernel for this runs PyTorch's decomposition, and gives the saved statistics an NPU's shapes.
+_FAKED_BY_COMPUTING = (torch.ops.aten._native_batch_norm_legit_no_training.default,)
 
 
 def decompositions_of(call: Call) -> Iterator[Decomposition]:
@@ -23,22 +25,26 @@ def decompositions_of(call: Call) -> Iterator[Decomposition]:
     # An operator that has an NPU kernel reaches a graph whole, though PyTorch defines it by others.
     if is_composite(op):
         yield functools.partial(_called, functools.partial(_composed, op))
-    if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable or op not in decomposition_table:
+    if not isinstance(op, torch._ops.OpOverload) or op not in decomposition_table or op._schema.is_mutable:
         if not is_composite(op):
             yield functools.partial(_decline, "PyTorch has none")
-    # torchair overwrites dropout's decompositions with placeholders, and others draw different random numbers.
-    elif is_random(op, call.args, call.kwargs) or "dropout" in operator_name(op):
-        yield functools.partial(_decline, "random operators are never decomposed")
-    elif _gives_only_shapes(decomposition_table[op]):
-        yield functools.partial(_decline, "the vendor has replaced it with a fake kernel")
+    elif refusal := _why_unusable(op, is_random(op, call.args, call.kwargs)):
+        yield functools.partial(_decline, refusal)
     else:
         yield functools.partial(_called, decomposition_table[op])
 
 
-def _gives_only_shapes(function: Callable[..., Any]) -> bool:
-    """NPU inductor puts fake kernels in PyTorch's table of decompositions. torchair's for batch norm does compute."""
-    is_inductors = str(getattr(function, "__module__", "")).startswith("torch_npu._inductor")
-    return is_inductors and getattr(function, "__name__", "").startswith("meta_")
+def decomposed_operators() -> Iterator[Any]:
+    """Those whose entry in PyTorch's table may take their place."""
+    return (op for op in decomposition_table if not _why_unusable(op, is_random(op, (), {})))
+
+
+def _why_unusable(op: Any, draws: bool) -> str | None:
+    if draws or has_packed_mask(op):  # a decomposition would draw other numbers, or read the mask as bool
+        return "random operators are never decomposed"
+    # torchair and NPU inductor put their fake kernels in the table, and these leave the result unwritten.
+    is_fake = getattr(decomposition_table[op], "__name__", "").startswith("meta_") and op not in _FAKED_BY_COMPUTING
+    return "the vendor has replaced it with a fake kernel" if is_fake else None
 
 
 def _composed(op: Any, *args: Any, **kwargs: Any) -> Any:

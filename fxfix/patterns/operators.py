@@ -74,9 +74,14 @@ def is_random(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
+def has_packed_mask(op: Any) -> bool:
+    """Dropout's mask has a layout that only the NPU's kernels read."""
+    return "dropout" in operator_name(op)
+
+
 def can_run_on_cpu(op: Any) -> bool:
-    """A collective belongs to its device, and dropout's mask has a layout that only the NPU's kernels read."""
-    return not is_collective(op) and "dropout" not in operator_name(op)
+    """A collective belongs to its device."""
+    return not is_collective(op) and not has_packed_mask(op)
 
 
 def copied_argument(op: Any, args: Sequence[Any]) -> int | None:

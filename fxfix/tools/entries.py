@@ -53,9 +53,8 @@ class Knowledge:
 
 
 def describe(target: str) -> Knowledge:
-    from torch._decomp import decomposition_table
-
     from fxfix.patterns import catalogue, released_names
+    from fxfix.patterns.decomposition import decomposed_operators
     from fxfix.patterns.fault import operator_name
     from fxfix.patterns.lowering import lowerings
 
@@ -63,7 +62,7 @@ def describe(target: str) -> Knowledge:
     lowered = _cure_entries(lowerings(), ())
     taken = {entry.name for entry in faults}
     families = [_family(name, ops, lowered) for name, ops in released_names.FAMILIES.items() if name not in taken]
-    decomposed = frozenset(map(operator_name, decomposition_table))
+    decomposed = frozenset(map(operator_name, decomposed_operators()))
     return Knowledge(faults, lowered, families, sorted(released_names.RETIRED), decomposed)
 
 

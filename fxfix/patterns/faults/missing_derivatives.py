@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
+import torch._decomp.decompositions
 import torch._refs
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxfix.internals import decomposition_table
 from fxfix.patterns.fault import Example, Fault, ReadInSource, Trigger
 from fxfix.patterns.toolkit import aten
 
@@ -63,4 +63,4 @@ def pytorchs_cross_entropy(x: Tensor, target: Tensor, *settings: Any, **named: A
     """Trace PyTorch's decomposition."""
     if not (target.requires_grad and torch.is_grad_enabled()):
         return NotImplemented
-    return decomposition_table[aten.binary_cross_entropy_with_logits.default](x, target, *settings, **named)
+    return torch._decomp.decompositions.binary_cross_entropy_with_logits(x, target, *settings, **named)
