@@ -8,22 +8,27 @@ import contextvars
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Collection, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
 import torch._decomp
 import torch._subclasses.fake_impls
+import torch._subclasses.fake_tensor
+from torch import Tensor
 from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.traceback import get_current_meta
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._pytree import tree_unflatten
 
 from fxfix import report
-from fxfix.internals import FakeTensorMode
+from fxfix.internals import FakeTensor, FakeTensorMode, tree_map_only
 from fxfix.passes.ladder import event_for
 from fxfix.patterns import catalogue
 from fxfix.patterns.fault import Cure, Fault, Trigger
-from fxfix.patterns.faults import grouped_matmul, tracing
+from fxfix.patterns.faults import grouped_matmul, missing_fakes, tracing
+from fxfix.patterns.kernels import find_operator
 from fxfix.private import private
 from fxfix.report import Event
 
@@ -43,14 +48,9 @@ def install(disabled: Collection[str] = ()) -> None:
     with _lock:
         for fault, cure in _cures():
             if cure.name not in _installed and fault.name not in disabled and cure.name not in disabled:
-                if op := _loaded(cure.ops[0]):
+                if op := find_operator(cure.ops[0]):
                     undo = _installed[cure.name] = contextlib.ExitStack()
                     _INSTALLERS.get(fault, _for_npu_tensors)(undo, op, fault, cure)
-
-
-def _loaded(name: str) -> Any:
-    namespace, packet, overload = name.split(".")
-    return getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
 
 
 @contextlib.contextmanager
@@ -140,6 +140,32 @@ def _where_missing(undo: contextlib.ExitStack, op: Any, fault: Fault, cure: Cure
         undo.callback(private(library, "_destroy"))
 
 
+def _in_fallback(undo: contextlib.ExitStack, op: Any, fault: Fault, cure: Cure) -> None:
+    """In place of PyTorch's last resort, which runs the real kernel on zeros, where a tensor is on the NPU."""
+    usual = private(torch._subclasses.fake_tensor, "run_fallback_kernel")
+
+    def fallback(mode: FakeTensorMode, op: Any, leaves: Sequence[Any], spec: Any, error: Exception | None) -> Any:
+        fakes = [leaf for leaf in leaves if isinstance(leaf, FakeTensor)]
+        is_dense = all(fake.layout is torch.strided for fake in fakes)
+        if not is_dense or all(fake.fake_device.type != "npu" for fake in fakes) or torch.Tag.inplace_view in op.tags:
+            return usual(mode, op, leaves, spec, error)
+        if op.is_view:  # a view of the zeros would not be one of the fake tensor
+            raise error or NotImplementedError(f"{op} has no fake kernel")
+        with no_dispatch():
+            reals = [cure.function(leaf) if isinstance(leaf, FakeTensor) else leaf for leaf in leaves]
+            args, kwargs = tree_unflatten(reals, spec)
+            results = op(*args, **kwargs)
+        given = {id(real): leaf for real, leaf in zip(reals, leaves, strict=True)}
+
+        def faked(real: Tensor) -> Any:
+            return given[id(real)] if id(real) in given else mode.fake_tensor_converter.from_real_tensor(mode, real)
+
+        return tree_map_only(Tensor, faked, results)
+
+    for module in (torch._subclasses.fake_tensor, torch._subclasses.fake_impls):
+        _set(undo, vars(module), "run_fallback_kernel", fallback)
+
+
 def _fake_only() -> Any:
     return private(torch._subclasses.fake_impls, "op_implementations_dict")
 
@@ -150,5 +176,6 @@ _INSTALLERS = {
     tracing.TRACED_UNFOLD_BACKWARD: _for_decomposition,
     tracing.TRACED_VIEW_AS_COMPLEX: _before_meta_kernel,
     grouped_matmul.TRACED_GROUPED_MM: _before_meta_kernel,
-    tracing.MISSING_FAKE_KERNEL: _where_missing,
+    missing_fakes.MISSING_FAKE_KERNEL: _where_missing,
+    missing_fakes.FAKE_FALLBACK: _in_fallback,
 }

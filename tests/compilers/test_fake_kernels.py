@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from support import python, run
 
 import fxfix
+from fxfix.compilers import fake_kernels
+from fxfix.internals import FakeTensor, FakeTensorMode
 
 
 def resize_channels_last(x):
@@ -59,3 +61,38 @@ def test_a_symbolic_setting_traces_and_stays_symbolic():
         run(function, *inputs, dynamic=True, disable=["traced_symbolic_setting"])
     result = run(function, *inputs, dynamic=True)
     assert "traced_symbolic_setting" in result.faults and result.dynamo_graphs == 1
+
+
+def without_fake_kernels(x):
+    packed, lengths = torch.empty_like(x), torch.zeros(2, dtype=torch.int64, device=x.device)
+    written = torch.geqrf(x, out=(packed, x.new_empty(3)))
+    assert written[0] is packed
+    return [
+        *torch.geqrf(x.t()),
+        *torch.geqrf(x[:1].expand(5, 3)),
+        torch.histogramdd(x, [2, 3, 2])[0],
+        torch.segment_reduce(x[:0], "sum", lengths=lengths, initial=0),
+    ]
+
+
+@pytest.mark.npu
+@pytest.mark.filterwarnings("ignore")
+def test_torch_npu_never_gets_a_fake_tensor_from_an_operator_with_no_fake_kernel(monkeypatch):
+    """What it would read there is whatever lies next in memory, so the test stops the call before it."""
+    zeros_like = torch.zeros_like
+
+    def guarded(x, **settings):
+        if isinstance(x, FakeTensor) and settings.get("device", torch.device("cpu")).type == "npu":
+            raise RuntimeError("a fake tensor reached torch_npu")
+        return zeros_like(x, **settings)
+
+    def traced(disabled):
+        with fake_kernels.chosen(disabled), FakeTensorMode():
+            return without_fake_kernels(torch.empty(4, 3, device="npu"))
+
+    monkeypatch.setattr(torch, "zeros_like", guarded)
+    with pytest.raises(RuntimeError, match="reached torch_npu"):
+        traced(["fake_tensor_fallback"])
+    for fake, real in zip(traced([]), without_fake_kernels(torch.randn(4, 3)), strict=True):
+        assert isinstance(fake, FakeTensor)
+        assert (fake.shape, fake.dtype, fake.device.type) == (real.shape, real.dtype, "npu")

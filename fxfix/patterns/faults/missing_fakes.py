@@ -1,6 +1,6 @@
-"""Fake kernels for torch_npu's recurrent layers, and for the derivatives that it leaves without one.
+"""Operators with no fake kernel: torch_npu's recurrent layers, some of its derivatives, and a few of PyTorch's own.
 
-Without them dynamo breaks the graph at the layer, and at any operator that is differentiated with one of these.
+At one of torch_npu's, dynamo breaks the graph. For one of its own, PyTorch runs the real kernel on zeros.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,75 @@ import torch
 from torch import Tensor
 
 from fxfix.patterns.arguments import by_name
-from fxfix.patterns.faults.tracing import MISSING_FAKE_KERNEL
+from fxfix.patterns.fault import Example, Fault, ReadInSource, Trigger
+from fxfix.patterns.toolkit import aten
+
+FAKE_FALLBACK = Fault(
+    "fake_tensor_fallback",
+    trigger=Trigger.TRACING,
+    reason=(
+        "to trace an operator with no fake kernel, PyTorch asks for zeros like a fake tensor, and torch_npu reads its"
+        " format from beyond the end of its storage object, which can crash the process"
+    ),
+    evidence=[
+        ReadInSource("PyTorch, torch/_subclasses/fake_tensor.py, run_fallback_kernel"),
+        ReadInSource("torch_npu, csrc/aten/common/TensorFactories.cpp, empty_like_npu"),
+    ],
+    examples=[Example(lambda x: torch.geqrf(x.view(3, 2))[1], lambda: [torch.randn(6)])],
+)
+
+
+@FAKE_FALLBACK.cure_for(aten.zeros_like.default)
+def zeros_from_sizes(x: Any) -> Tensor:
+    """Make the real zeros from the fake tensor's sizes and strides alone."""
+    strides = torch.empty_like(torch.empty_strided(x.shape, x.stride(), device="meta")).stride()
+    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.fake_device).zero_()
+
+
+# A cure here is installed only where its operator exists, and has no fake kernel.
+MISSING_FAKE_KERNEL = Fault(
+    "missing_fake_kernel",
+    trigger=Trigger.TRACING,
+    reason="`histogram`, and some of the operators that torch_npu differentiates with, have no fake kernel",
+    evidence=ReadInSource("op-plugin, config/derivatives.yaml and python/meta/_meta_registrations.py"),
+    examples=[
+        Example(lambda x: torch.fft.rfft(x).abs(), lambda: [torch.randn(2, 8, requires_grad=True)]),
+        Example(lambda x: tuple(torch.histogram(x, 4)), lambda: [torch.arange(9.0)]),
+    ],
+)
+
+
+@MISSING_FAKE_KERNEL.cure_for("npu.stft_backward.default")
+def shape_of_stft_backward(grad_output: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    """The signal's shape."""
+    return x.new_empty(x.shape)
+
+
+@MISSING_FAKE_KERNEL.cure_for("npu.fft_r2c_backward.default")
+def shape_of_r2c_backward(grad: Tensor, dim: list[int], normalization: int, onesided: bool, length: int) -> Tensor:
+    """The real input's shape."""
+    shape = list(grad.shape)
+    shape[dim[-1]] = length
+    return grad.new_empty(shape, dtype=grad.dtype.to_complex()).real
+
+
+@MISSING_FAKE_KERNEL.cure_for("npu.fft_c2r_backward.default")
+def shape_of_c2r_backward(grad: Tensor, dim: list[int], normalization: int) -> Any:
+    """The half spectrum's shape."""
+    return aten._fft_r2c(grad, dim, normalization, True)
+
+
+@MISSING_FAKE_KERNEL.cure_for(aten.histogram.bins_tensor)
+def shape_of_histogram(x: Tensor, bins: Tensor, **settings: Any) -> tuple[Tensor, Tensor]:
+    """One count fewer than there are edges."""
+    return x.new_empty(bins.shape[0] - 1), x.new_empty(bins.shape)
+
+
+@MISSING_FAKE_KERNEL.cure_for(aten.histogram.bin_ct)
+def shape_of_even_histogram(x: Tensor, bins: int = 100, **settings: Any) -> tuple[Tensor, Tensor]:
+    """One edge more than there are counts."""
+    return x.new_empty(bins), x.new_empty(bins + 1)
+
 
 # For each derivative in op-plugin's derivatives.yaml, the arguments whose gradients it gives.
 _GRADIENTS = {
