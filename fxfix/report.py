@@ -19,6 +19,8 @@ observers: list[Callable[["Report"], None]] = []  # each is told whenever any re
 
 CURED, DECOMPOSED, OUTSIDE, CPU = "cured", "decomposed", "outside", "cpu"
 NOTED, UNVERIFIED, DEGRADED = "noted", "unverified", "degraded"
+WHOLE_GRAPH = "the whole graph"  # the operator of an event that is about no one node
+REQUESTED = "it is listed in fallback="  # the reason of a node that was asked to leave the graph
 MAX_VARIANTS = 32  # events that differ only in their values; a program that runs for days meets endless shapes
 
 

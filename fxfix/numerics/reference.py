@@ -59,6 +59,13 @@ class Reference:
         verdict.uncompared += [*expected.opaque, *(f"{name}, {reason}" for name, reason in skip.items())]
         return verdict
 
+    def judge_repeatable(self, actual: Evaluation) -> Verdict:
+        """As `judge`, but a result that eager itself does not repeat is listed as not compared."""
+        verdict = self.judge(actual)
+        if verdict.ok or not (random := self.unrepeatable()):
+            return verdict
+        return self.judge(actual, random)
+
     def groups_in(self, verdict: Verdict) -> set[str]:
         """Which of the evaluation's lists had numbers compared. What the call left as it was does not count."""
         named, groups = self.expected.named, self.expected.groups

@@ -17,12 +17,12 @@ from fxfix.numerics.contents import leaves
 from fxfix.numerics.model_state import ModelState
 from fxfix.numerics.reference import UNREPEATABLE
 from fxfix.options import Options
-from fxfix.simulator import ge, values
+from fxfix.simulator import values
 from fxfix.tools.check import hollow, plain
 from fxfix.tools.check.attempt import Attempt, eager_cures
-from fxfix.tools.check.baseline import left_the_graph
+from fxfix.tools.check.findings import left_the_graph, was_given_up
 from fxfix.tools.check.request import Settings
-from fxfix.tools.check.result import CheckReport, Outcome, Refusal, percent
+from fxfix.tools.check.result import CheckReport, Outcome, percent
 from fxfix.tools.check.subject import Call, Subject, explained, setting
 from fxfix.tools.check.watching import say
 
@@ -146,7 +146,8 @@ class Comparison:
             raise
         except Exception as error:
             if "aclnn" not in text_of(error):  # a kernel's refusal is a finding, if the compiled model meets it too
-                return f"the model does not run once it is moved to the NPU, {explained(error)}"
+                self._outcome.fails_when_moved = explained(error)
+                return "the model does not run once it is moved to the NPU"
         return None
 
     @contextlib.contextmanager
@@ -166,7 +167,7 @@ class Comparison:
         self, attempt: Attempt, references: Sequence[Reference], results: Sequence[Evaluation], state: ModelState
     ) -> None:
         with eager_cures(self._options, self._eager_device):
-            verdicts = list(map(_verdict, references, results))
+            verdicts = list(map(Reference.judge_repeatable, references, results))
         if any(UNREPEATABLE in what for verdict in verdicts for what in verdict.uncompared) and (
             rates := _dropouts(state)
         ):
@@ -212,35 +213,12 @@ class Comparison:
         if outcome.refused or outcome.wrong or outcome.failure or attempt.cpu_only_operators:
             return
         # Each node is right alone. Some faults take several nodes, or the model's own values.
-        torch._dynamo.reset()
-        compiled = self._subject.compiled(backend=plain.plain_backend(), dynamic=self._settings.dynamic or None)
-        try:
-            with ge.watch(cpu_random=True, compare=True) as graphs:
-                verdicts = [_verdict(reference, reference.run(compiled, attempt.device)) for reference in references]
-        except Exception as error:
-            cause = explained(getattr(error, "inner_exception", error))
-            outcome.wrong = [Refusal("the whole model", f"it fails: {cause}", None)]
-            return
-        if problem := next(filter(None, (verdict.problem for verdict in verdicts)), None):
-            parting = next((graph.parting for graph in graphs if graph.parting), None)
-            if parting:
-                outcome.wrong = [
-                    Refusal(parting.operator, f"GE's {parting.ge_operator} {parting.difference}", parting.source)
-                ]
-            else:
-                outcome.wrong = [Refusal("the whole model", problem, None)]
+        outcome.wrong = plain.whole_model(self._subject, references, attempt.device, self._settings.dynamic)
 
 
 def _run_all(attempt: Attempt, references: Sequence[Reference]) -> list[Evaluation]:
     with attempt.watched():
         return [reference.run(attempt.compiled, attempt.device, attempt.counting) for reference in references]
-
-
-def _verdict(reference: Reference, actual: Evaluation) -> Verdict:
-    verdict = reference.judge(actual)
-    if verdict.ok or not (random := reference.unrepeatable()):
-        return verdict
-    return reference.judge(actual, random)
 
 
 def _dropouts(state: ModelState) -> list[tuple[torch.nn.Module, str]]:
@@ -257,7 +235,7 @@ def _dropouts(state: ModelState) -> list[tuple[torch.nn.Module, str]]:
 def _not_strict(events: Sequence[report.Event], outcome: Outcome) -> str | None:
     left = dict.fromkeys(event.operator for event in events if left_the_graph(event.kind, event.reason))
     reasons = [f"{', '.join(left)} left the graph"] if left else []
-    if any(event.kind == report.DEGRADED and "eagerly" in event.action for event in events):
+    if any(was_given_up(event.kind, event.operator) for event in events):
         reasons.append("a whole graph runs eagerly")
     if real := [work for work in outcome.eager_work if work.is_real]:
         reasons.append(f"{percent(min(sum(work.share for work in real), 1))} of the work was in no graph")

@@ -1,6 +1,7 @@
 """Build a transformers model from its config, with sample inputs."""
 
 import inspect
+import json
 import re
 from typing import Any
 
@@ -28,11 +29,20 @@ def build(name: str, recipe: Recipe) -> Subject:
         if "trust_remote_code" in str(error):
             advice = "Read that code, and give --trust-remote-code to run it."
             raise ModelError(f"{name} is built by code of its own, which was not run. {advice}") from error
-        raise ModelError(f"transformers could not build {name}: {first_line(error)}") from error
+        raise ModelError(f"transformers could not build {name}: {_cause(error)}") from error
     calls = [Call((), _inputs(model, shape, recipe)) for shape in recipe.shapes or [()]]
     if "pixel_values" in inspect.signature(model.forward).parameters and "pixel_values" not in calls[0].kwargs:
         notes.append(f"The sample inputs hold no image, so what reads one was not checked. {_OWN_INPUTS}")
     return Subject(model.eval(), calls, tuple(notes))
+
+
+def _cause(error: Exception) -> str:
+    """transformers says that a config is not JSON, or that a field is invalid, and leaves why to the error below."""
+    line, below = first_line(error), error.__cause__ or error.__context__
+    if isinstance(below, UnicodeDecodeError) or "BOM" in str(below):
+        return f"{line} Save it as UTF-8, with no byte-order mark."
+    is_needed = isinstance(below, json.JSONDecodeError) or line.endswith(":")
+    return f"{line} {first_line(below)}" if below and is_needed else line
 
 
 def _model(transformers: Any, name: str, recipe: Recipe) -> tuple[Any, list[str]]:

@@ -26,7 +26,7 @@ _DRIVE = re.compile(r"[A-Za-z]:[\\/]")
 
 def load(recipe: Recipe) -> Subject:
     path, function = locate(recipe)
-    if path is None or path.is_dir():
+    if path is None or _is_for_transformers(path):
         subject = hub.build(str(path or recipe.location.removeprefix(hub.PREFIX)), recipe)
     else:
         subject = _from_function(path, function) if path.suffix.lower() == ".py" else _from_archive(path)
@@ -36,7 +36,7 @@ def load(recipe: Recipe) -> Subject:
 
 
 def locate(recipe: Recipe) -> tuple[Path | None, str]:
-    """The file and the function, or a model's folder, or None for a name on the Hub. It loads nothing."""
+    """The file and the function, or a model's folder or config, or None for a name on the Hub. It loads nothing."""
     if recipe.location.startswith(hub.PREFIX):
         return None, ""
     file, colon, function = recipe.location.rpartition(":")
@@ -45,9 +45,11 @@ def locate(recipe: Recipe) -> tuple[Path | None, str]:
     path = _existing(file)
     if path.name == "config.json":
         path = path.parent
-    if path.is_dir():
-        if not (path / "config.json").is_file():
-            raise ModelError(f"{path} is a folder with no config.json, so it is not a transformers model.")
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise ModelError(f"{path} is a folder with no config.json, so it is not a transformers model.")
+    if _is_for_transformers(path):
+        if recipe.weights and not path.is_dir():
+            raise OptionError(f"--weights needs a model's folder, and {path} is only a config.")
         return path, ""
     if recipe.shapes or recipe.weights or recipe.meta or recipe.trust_remote_code:
         raise OptionError(
@@ -57,6 +59,10 @@ def locate(recipe: Recipe) -> tuple[Path | None, str]:
     if path.suffix.lower() == ".py" and not function:
         raise ModelError(f"Name the function that returns {_FORMS}, as in {path}:build.")
     return path, function.strip()
+
+
+def _is_for_transformers(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() == ".json"
 
 
 def _existing(file: str) -> Path:
@@ -125,7 +131,7 @@ def _source_of(data: bytes) -> str:
 
 def _from_archive(path: Path) -> Subject:
     if not zipfile.is_zipfile(path):
-        raise ModelError(f"{path} is not a torch.export archive. Give one, or FILE.py:FUNCTION.")
+        raise ModelError(f"{path} is not a torch.export archive. Give one, FILE.py:FUNCTION, or a model's folder.")
     logging.disable(logging.WARNING)  # torch logs a traceback for each format that it tries
     try:
         with path.open("rb") as stream:

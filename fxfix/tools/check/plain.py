@@ -3,7 +3,7 @@
 import importlib
 import operator
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from fxfix.numerics import Reference
 from fxfix.patterns.arguments import SYMBOLIC, signature
 from fxfix.simulator import ge
 from fxfix.tools.check.result import Refusal
+from fxfix.tools.check.subject import Subject, explained
 from fxfix.tools.check.watching import CPU_ONLY, WatchingBackend, name_and_line
 from fxfix.tools.check.work import size_of
 
@@ -51,6 +52,22 @@ def nodes_that_go_wrong(backend: WatchingBackend, device: str) -> list[Refusal]:
             name, source = name_and_line(node)
             wrong.append(Refusal(name, reason, source))
     return wrong
+
+
+def whole_model(subject: Subject, references: Sequence[Reference], device: str, dynamic: bool) -> list[Refusal]:
+    """Run it uncured, and give the first thing that goes wrong, if any."""
+    torch._dynamo.reset()
+    compiled = subject.compiled(backend=plain_backend(), dynamic=dynamic or None)
+    try:
+        with ge.watch(cpu_random=True, compare=True) as graphs:
+            verdicts = [reference.judge_repeatable(reference.run(compiled, device)) for reference in references]
+    except Exception as error:
+        return [Refusal("the whole model", f"it fails: {explained(getattr(error, 'inner_exception', error))}", None)]
+    if not (problem := next(filter(None, (verdict.problem for verdict in verdicts)), None)):
+        return []
+    if parting := next((graph.parting for graph in graphs if graph.parting), None):
+        return [Refusal(parting.operator, f"GE's {parting.ge_operator} {parting.difference}", parting.source)]
+    return [Refusal("the whole model", problem, None)]
 
 
 def _run_alone(node: Node, device: str) -> str | None:

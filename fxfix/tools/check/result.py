@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fxfix.report import CPU, NOTED, OUTSIDE, Event, Report
-from fxfix.tools.check.baseline import Baseline, findings_in, left_the_graph
+from fxfix.tools.check.baseline import Baseline
+from fxfix.tools.check.findings import findings_in, left_the_graph
 from fxfix.tools.layout import count
 
 _SHOWN = 8  # entries of one list; the JSON has them all
@@ -49,6 +50,7 @@ class Outcome:
     failure: str | None = None
     compared: list[str] = field(default_factory=list)
     device: str = "cpu"
+    fails_when_moved: str | None = None  # the model's own error on NPU tensors, which kept the check on the CPU
     wrong: list[Refusal] = field(default_factory=list)  # with plain torchair
     refused_with_fxfix: int | None = None  # None if the model did not run
     allowance: float | None = None  # for the element with the largest difference
@@ -86,7 +88,7 @@ class CheckReport(Report):
         return not self._outcome.new_findings if self._outcome.baseline else self.failure is None
 
     def beside(self, baseline: Baseline) -> "CheckReport":
-        new = [finding for finding in findings_in(self.to_dict()) if finding not in baseline.findings]
+        new = baseline.new_among(findings_in(self.to_dict()))
         outcome = dataclasses.replace(self._outcome, baseline=baseline.file, new_findings=new)
         return CheckReport(self.events, self.notes, self.target, outcome)
 
@@ -108,7 +110,7 @@ class CheckReport(Report):
                 if self.ok
                 else f"FAILED: {self.failure}"
             )
-        doubts = []
+        doubts = ["it does not run once it is moved to the NPU"] if outcome.fails_when_moved else []
         share, has_left = outcome.share_in_graphs, any(left_the_graph(e.kind, e.reason) for e in self.events)
         if share is not None and share < 1 and (has_left or self._has_eager_work()):
             doubts.append(f"{percent(1 - share)} of its work ran outside the graphs")
@@ -123,6 +125,8 @@ class CheckReport(Report):
     def _next_steps(self) -> list[str]:
         outcome, steps = self._outcome, []
         left = [event for event in self.events if left_the_graph(event.kind, event.reason)]
+        if outcome.fails_when_moved:
+            steps.append(f"mend what fails on NPU tensors, as it would on a chip: {outcome.fails_when_moved}")
         if outcome.wrong_results:
             optional = dict.fromkeys(event.fault for event in self.events if event.kind == NOTED and event.fault)
             steps += [f"try --enable {fault}, a cure that is off by default." for fault in optional]

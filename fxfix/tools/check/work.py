@@ -15,12 +15,11 @@ from torch.utils import _python_dispatch as modes
 from fxfix.graph.nodes import tensors_in
 from fxfix.graph.source import location_in
 from fxfix.private import private
+from fxfix.tools.check.findings import NEGLIGIBLE, is_heavy
 from fxfix.tools.check.result import EagerWork, GraphBreak
 
 CAN_COUNT = hasattr(modes.TorchDispatchMode, "ignore_compile_internals")  # or dynamo would compile nothing under it
-_HEAVY = re.compile(r"mm(_|$)|matmul|linear(_backward)?$|conv|attention|rnn|lstm|gru")
 _FREE = re.compile(r"empty|^(sym_|is_|_unsafe_view|_local_scalar|_assert|detach|lift_fresh|scalar_tensor|set_|resize)")
-_NEGLIGIBLE = 0.01
 Place = tuple[str | None, str | None]
 
 
@@ -41,7 +40,7 @@ def work_of(op: Any, inputs: Any, results: Any) -> float:
     if name.startswith("_foreach"):
         return sum(sizes) / 2
     matrices = [shape for shape in given if len(shape) > 1]
-    if not _HEAVY.search(name) or len(matrices) < 2 or not made:
+    if not is_heavy(str(op)) or len(matrices) < 2 or not made:
         return max(sizes)
     backward = 2 if "backward" in name or "grad" in name else 1
     if "attention" in name:
@@ -74,7 +73,7 @@ class EagerCounter(modes.TorchDispatchMode):
         if not (node and node.name().startswith("CompiledFunction")) and (work := work_of(op, args, results)):
             where = location_in()
             # Outside a graph, the backward of a leaf only adds up gradients, and the check's own lines are no work.
-            if not (node and "AccumulateGrad" in node.name()) and (node or where["source"] or _is_heavy(str(op))):
+            if not (node and "AccumulateGrad" in node.name()) and (node or where["source"] or is_heavy(str(op))):
                 source = "the backward pass" if node else where["source"]
                 self._work[source, None if node else where["caller"]][str(op.overloadpacket)] += math.ceil(work)
         return results
@@ -92,15 +91,11 @@ class EagerCounter(modes.TorchDispatchMode):
         """The largest first. `whole` is all of the model's work."""
         lines = []
         for (source, caller), counts in self._work.items():
-            is_real = self.total > _NEGLIGIBLE * whole or any(map(_is_heavy, counts))
+            is_real = self.total > NEGLIGIBLE * whole or any(map(is_heavy, counts))
             lines.append(
                 EagerWork(source, caller, [name for name, _ in counts.most_common()], counts.total() / whole, is_real)
             )
         return sorted(lines, key=lambda line: -line.share)
-
-
-def _is_heavy(name: str) -> bool:
-    return bool(_HEAVY.search(name.split(".")[1]))
 
 
 @contextlib.contextmanager

@@ -37,6 +37,7 @@ def answer(request: Request) -> CheckReport:
     options = dataclasses.replace(options, compiler=compiler, target=target)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)  # the report has them all
+        warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="torch_npu")  # not the user's doing
         return Comparison(subject, options, request.settings, why_cpu).run()
 
 

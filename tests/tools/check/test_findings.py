@@ -1,5 +1,6 @@
 """What a check finds, and what it says of how much it saw."""
 
+import itertools
 import json
 
 import pytest
@@ -9,8 +10,10 @@ from checks import checked
 from torch import nn
 
 import fxfix
+from fxfix.report import Event
 from fxfix.tools.check import work
 from fxfix.tools.check.baseline import read_baseline
+from fxfix.tools.check.result import CheckReport, EagerWork, GraphBreak, Outcome
 
 counts_work = pytest.mark.skipif(not work.CAN_COUNT, reason="this torch compiles nothing under a dispatch mode")
 
@@ -124,7 +127,9 @@ def test_what_will_be_slow_is_named():
 @pytest.mark.parametrize("function", [lambda x: x + torch.ones(3), lambda x: (x + 1).numpy()])
 def test_a_model_that_cannot_be_moved_stays_on_the_cpu_and_says_why(function):
     report = checked(function, torch.randn(3))
-    assert report.ok and report.device == "cpu" and "does not run once it is moved to the NPU" in str(report)
+    assert report.ok and report.device == "cpu"
+    verdict, step, *_ = str(report).splitlines()
+    assert verdict.endswith("but it does not run once it is moved to the NPU.") and "test_findings.py:" in step
 
 
 @pytest.mark.slow
@@ -162,6 +167,51 @@ def test_a_baseline_passes_old_findings_wherever_they_move_and_fails_new_ones(tm
     assert not new.ok and new.new_findings and all("matrix_exp" in finding for finding in new.new_findings)
 
 
+def reported(*found, **outcome):
+    lists = [[entry for entry in found if isinstance(entry, kind)] for kind in (Event, EagerWork, GraphBreak)]
+    usual = dict(refused=[], ge_graphs=1, device="npu", share_in_graphs=0.9, eager_work=lists[1], graph_breaks=lists[2])
+    return CheckReport(lists[0], [], "A2", Outcome(**usual | outcome))
+
+
+def outside(code, operator="aten.unique"):
+    return Event("outside", operator, "no converter", "", source=f"/src/net.py:7: {code}")
+
+
+def eager(code, share, operator="aten.add"):
+    return EagerWork(f"/src/net.py:9: {code}", None, [operator], share, True)
+
+
+KNOWN = (outside("y = x.unique()"), eager("h = lstm(x)", 0.3, "aten.lstm"), eager("h += 1", 0.05))
+BREAK = GraphBreak("print", "/src/net.py:3: print(x)")
+
+
+@pytest.mark.parametrize(
+    ("later", "new"),
+    [
+        (reported(), None),
+        (reported(*KNOWN, BREAK), None),
+        (reported(*KNOWN, eager("n += 1", 0.001)), None),
+        (reported(outside("z = x.unique()"), eager("g = lstm(x)", 0.4, "aten.lstm"), eager("g += 1", 0.05)), None),
+        (reported(*KNOWN, outside("z = y.unique()")), "z = y.unique()"),
+        (reported(outside("y = x.unique()", "aten.nonzero")), "aten.nonzero"),
+        (reported(*KNOWN, eager("x @ w", 0.001, "aten.mm")), "x @ w"),
+        (reported(*KNOWN[:2], eager("h += x", 0.2)), "h += x"),
+        (reported(*KNOWN, Event("degraded", "the whole graph", "no trials left", "")), "a whole graph runs eagerly"),
+        (reported(*KNOWN, device="cpu"), "stayed on the CPU"),
+        (reported(BREAK, share_in_graphs=None), "a graph break"),
+        (reported(ge_graphs=0, share_in_graphs=None), "nothing is compiled"),
+        (reported(failure="it does not compile", share_in_graphs=None), "does not compile"),
+        (reported(failure="output differs", wrong_results=["output"]), "output is wrong"),
+    ],
+    ids=itertools.count(),
+)
+def test_beside_a_baseline_only_what_got_worse_fails(tmp_path, later, new):
+    (tmp_path / "old.json").write_text(reported(*KNOWN).to_json())
+    report = later.beside(read_baseline(tmp_path / "old.json"))
+    assert report.ok == (new is None)
+    assert [new in finding for finding in report.new_findings] == ([True] if new else [])
+
+
 @pytest.mark.parametrize("content", ["", "[]", "{}", '{"format": 1, "ok": false, "error": "no model"}', "fxfix: 1"])
 def test_a_baseline_that_is_no_report_is_refused(tmp_path, content):
     (tmp_path / "old.json").write_text(content)
@@ -170,4 +220,5 @@ def test_a_baseline_that_is_no_report_is_refused(tmp_path, content):
 
 
 def test_the_json_of_the_release_is_a_baseline(pytestconfig):
-    assert read_baseline(pytestconfig.rootpath / "tests/released/0.1.0-check.json").findings == set()
+    findings = read_baseline(pytestconfig.rootpath / "tests/released/0.1.0-check.json").findings
+    assert list(map(str, findings)) == ["the tensors stayed on the CPU, so less was checked"]

@@ -106,6 +106,23 @@ def test_a_large_config_is_built_on_the_meta_device_with_each_shape(folder):
 
 
 @pytest.mark.slow
+def test_a_config_under_any_name_and_why_one_cannot_be_read(folder):
+    file, text = folder / "tiny llama.JSON", json.dumps(LLAMA)
+    file.write_text(text)
+    assert loading.load(Recipe(str(file))).model.config.vocab_size == 64
+    with pytest.raises(fxfix.OptionError, match="only a config"):
+        loading.load(Recipe(str(file), weights=True))
+    for data, cause in [
+        (text.encode("utf-8-sig"), "no byte-order mark"),
+        (text.encode("utf-16"), "Save it as UTF-8"),
+        (text.replace("}", ",}").encode(), "line 1 column"),
+    ]:
+        file.write_bytes(data)
+        with pytest.raises(fxfix.Error, match=cause):
+            loading.load(Recipe(str(file)))
+
+
+@pytest.mark.slow
 def test_a_models_own_code_is_not_run_unasked(folder):
     (folder / "config.json").write_text(json.dumps(dict(model_type="own", auto_map={"AutoConfig": "own.Config"})))
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")

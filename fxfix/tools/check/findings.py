@@ -1,0 +1,72 @@
+"""What counts against a model in a check, named so that it stays the same when lines move or the project does."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from fxfix.report import CPU, DEGRADED, OUTSIDE, REQUESTED, WHOLE_GRAPH
+
+NEGLIGIBLE = 0.01  # of a model's work
+_HEAVY = re.compile(r"mm(_|$)|matmul|linear(_backward)?$|conv|attention|rnn|lstm|gru")
+_LIGHT_WORK = "work runs eagerly"
+_LINE = re.compile(r"(?:.*?[\\/])?([^\\/]+?):\d+(?=:|$)")
+_NUMBER = re.compile(r"\S*[\\/]\S*|[-+]?\d[\w.+-]*")
+
+
+class Finding(NamedTuple):
+    what: str
+    place: str | None = None  # the file's name and the line's text
+
+    def __str__(self) -> str:
+        return f"{self.what} at {self.place}" if self.place else self.what
+
+
+def is_heavy(operator: str) -> bool:
+    """Is it a matrix product, a convolution, attention or a recurrent layer? It is named as in `aten.mm`."""
+    return bool(_HEAVY.search(operator.split(".")[1]))
+
+
+def left_the_graph(kind: str, reason: str) -> bool:
+    """Is this the event of a node that left the graph unasked?"""
+    return kind in (OUTSIDE, CPU) and not reason.endswith(REQUESTED)
+
+
+def was_given_up(kind: str, operator: str) -> bool:
+    """Is this the event of a whole graph that runs eagerly?"""
+    return (kind, operator) == (DEGRADED, WHOLE_GRAPH)
+
+
+def findings_in(report: Mapping[str, Any]) -> dict[Finding, float]:
+    """From a report as JSON, of this release or an earlier one. Light work weighs its share, and all else 1."""
+    found = dict.fromkeys(_each_of_which_counts(report), 1.0)
+    for entry in report.get("eager_work", ()):
+        if any(map(is_heavy, entry["operators"])):
+            found[Finding("a matrix product or its like runs eagerly", _place(entry))] = 1
+        elif entry["is_real"]:
+            light = Finding(_LIGHT_WORK, _place(entry))
+            found[light] = found.get(light, 0) + entry["share"]
+    return found
+
+
+def _each_of_which_counts(report: Mapping[str, Any]) -> Iterator[Finding]:
+    for event in report["events"]:
+        if left_the_graph(event["kind"], event["reason"]):
+            where = "on the CPU" if event["kind"] == CPU else "outside the graph"
+            yield Finding(f"{event['operator']} runs {where}", _place(event))
+        elif was_given_up(event["kind"], event["operator"]):
+            yield Finding("a whole graph runs eagerly")
+    yield from (Finding(f"{name} is wrong") for name in report.get("wrong_results", ()))
+    if report.get("device", "cpu") == "cpu":
+        yield Finding("the tensors stayed on the CPU, so less was checked")
+    if report["failure"] and not report.get("wrong_results") and not report.get("only_strict"):
+        yield Finding(_NUMBER.sub("_", report["failure"]))
+    elif report.get("share_in_graphs") is None:  # work was not counted, so any break may have left some behind
+        yield from (Finding("a graph break", _place(entry)) for entry in report.get("graph_breaks", ()))
+        if report.get("refused") is not None and not report.get("ge_graphs"):
+            yield Finding("nothing is compiled")
+
+
+def _place(entry: Mapping[str, Any]) -> str | None:
+    source: str | None = entry["source"]
+    line = _LINE.match(source or "")
+    return line[1] + line.string[line.end() :] if line else source
