@@ -3,8 +3,8 @@
     pip install transformers
     python examples/transcribe.py [speech.wav]
 
-Without a file, espeak-ng speaks a sentence. Where there is no NPU, an A2 is simulated. The models are about 530 MB to
-download.
+Without a file, espeak-ng speaks a sentence. The models mishear its voice, and must do so alike on both sides. Where
+there is no NPU, an A2 is simulated. The models are about 530 MB to download.
 """
 
 import argparse

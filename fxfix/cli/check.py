@@ -8,21 +8,16 @@ import argparse
 import re
 from pathlib import Path
 
+from fxfix.cli import _backend_options
 from fxfix.errors import Error, OptionError
 from fxfix.tools.check.baseline import read_baseline
 from fxfix.tools.check.request import Recipe, Request, Settings, run_request
 from fxfix.tools.check.result import CheckReport
 from fxfix.tools.layout import as_json
 
-_LISTS = {
-    "enable": "force on a fault or a cure",
-    "disable": "switch off a fault or a cure",
-    "fallback": "keep an operator, such as aten.sigmoid, out of the graph",
-}
-_OPTIONS = ("compiler", "target", "strict", "verify", "max_trials", "max_signatures")
 _MODELS = (
     "FILE.py:FUNCTION, which returns (model, args[, kwargs]) or a list of them; a torch.export archive; "
-    "hf:ORG/NAME; or the folder of a transformers model"
+    "hf:ORG/NAME; or a transformers model's folder or config file"
 )
 _NEW_TOKENS = 4  # the prompt, a first step, and steps that share one dynamic graph
 
@@ -52,11 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("options of the backend").add_argument
     add("--compiler", help="torchair (the default), npugraph_ex, inductor or eager")
-    for name, meaning in _LISTS.items():
-        add(f"--{name}", metavar="NAME", action="append", default=[], help=f"{meaning}; repeat it, or use commas")
-    add("--verify", action="store_true", help="search for the node behind any failure or wrong number")
-    add("--max-trials", metavar="N", type=int, help="how many compiles that search may use")
-    add("--max-signatures", metavar="N", type=int, help="how many static compiles one inductor graph may have")
+    _backend_options.add_shared(add)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -76,9 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> CheckReport:
-    given = vars(arguments)
-    options = {name: given[name] for name in _OPTIONS if given[name] is not None}
-    options |= {name: [item.strip() for items in given[name] for item in items.split(",")] for name in _LISTS}
+    options = _backend_options.given_in(arguments)
     settings = Settings(arguments.dynamic, arguments.backward, arguments.rtol, arguments.atol, arguments.cpu)
     baseline = read_baseline(arguments.baseline) if arguments.baseline is not None else None
     report = run_request(Request(_recipe(arguments), settings, options, arguments.torch_npu))

@@ -8,14 +8,8 @@ import argparse
 import os
 from pathlib import Path
 
+from fxfix.cli import _backend_options
 from fxfix.errors import OptionError
-
-_LISTS = {
-    "enable": "force on a fault or a cure",
-    "disable": "switch off a fault or a cure",
-    "fallback": "keep an operator, such as aten.sigmoid, out of the graph",
-}
-_OPTIONS = ("compiler", "target", "strict", "verify", "max_trials", "max_signatures")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,21 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the options of fxfix.backend").add_argument
     add("--target", help="the chip and release to cure for (default: the detected ones)")
     add("--compiler", help="torchair, npugraph_ex, inductor or eager, in place of the one that the program names")
-    for name, meaning in _LISTS.items():
-        add(f"--{name}", metavar="NAME", action="append", default=[], help=f"{meaning}; repeat it, or use commas")
     add("--strict", action="store_true", default=None, help="raise if a node leaves the graph, or a call the NPU")
-    add("--verify", action="store_true", default=None, help="compare each graph with eager, and search for any fault")
-    add("--max-trials", metavar="N", type=int, help="how many compiles that search may use")
-    add("--max-signatures", metavar="N", type=int, help="how many static compiles one inductor graph may have")
+    _backend_options.add_shared(add)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from fxfix.simulator.wheel import LOCATION_VARIABLE
     from fxfix.tools.run.launch import launch
 
-    given = vars(arguments)
-    options = {name: given[name] for name in _OPTIONS if given[name] is not None}
-    options |= {name: _split(given[name]) for name in _LISTS if given[name]}
+    options = _backend_options.given_in(arguments)
     if arguments.plain and options:
         raise OptionError(f"--plain cures nothing, so it takes no --{next(iter(options)).replace('_', '-')}.")
     if arguments.torch_npu and arguments.simulate is None:
@@ -54,10 +42,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.torch_npu:
         os.environ[LOCATION_VARIABLE] = os.path.abspath(os.path.expanduser(arguments.torch_npu))
     launch(program, arguments.simulate, arguments.plain, arguments.report, options)
-
-
-def _split(lists: list[str]) -> list[str]:
-    return [item.strip() for items in lists for item in items.split(",") if item.strip()]
 
 
 def _program(words: list[str], is_module: bool) -> list[str]:

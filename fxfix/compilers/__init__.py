@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def adapter_for(options: "Options", on_npu: bool) -> "Adapter":
-    # Imported here: inductor is slow to load, and `wheel` must be importable without torch.
+    # Imported here: inductor is slow to load, and `takeover` is imported amid `import torch`.
     if options.compiler == "inductor" or (options.compiler == "auto" and not on_npu and options.target is None):
         from fxfix.compilers import inductor
 

@@ -9,7 +9,7 @@ from fxfix.graph import nodes
 from fxfix.options import Options
 from fxfix.passes.ladder import event_for
 from fxfix.patterns.fault import operator_name
-from fxfix.report import Event, Report
+from fxfix.report import WHOLE_GRAPH, Event, Report
 from fxfix.runtime.investigation import Recovered
 
 
@@ -32,7 +32,7 @@ class Findings:
             reason = f"the search ended after {recovered.search.compiles} compiles, with: {first_line(original)}"
             action = f"the whole graph runs eagerly. The budget is max_trials={self._options.max_trials}."
             events = [dataclasses.replace(event, kind=report.NOTED) for event in events]
-            events.append(Event(report.DEGRADED, "the whole graph", reason, action + line))
+            events.append(Event(report.DEGRADED, WHOLE_GRAPH, reason, action + line))
         if self._options.strict:
             if any(finding.breaks_shapes for finding in found):
                 raise ShapeMismatch(f"A custom operator loses its output shape in GE.\n{Report(events)}") from original

@@ -11,7 +11,7 @@ from fxfix.passes.ladder import event_for
 from fxfix.passes.protocol import Runner
 from fxfix.passes.rewriter import Rewriter
 from fxfix.patterns.fault import operator_name
-from fxfix.report import Event
+from fxfix.report import WHOLE_GRAPH, Event
 from fxfix.runtime.findings import Findings
 from fxfix.runtime.investigation import Investigation, Recovered
 from fxfix.runtime.late_guards import LateGuards
@@ -65,9 +65,7 @@ class Supervisor:
             state = State(gm, args, self._traced.compiler.overwritten_inputs)
         except RuntimeError as error:  # a model that fills the device with its cache must still run
             reason = f"the inputs that it writes to could not be copied: {first_line(error)}"
-            self._traced.record(
-                Event(report.NOTED, "the whole graph", reason, "a failure of its first call is not retried.")
-            )
+            self._traced.record(Event(report.NOTED, WHOLE_GRAPH, reason, "a failure of its first call is not retried."))
             return self._only_call(args, reason)
         oracle = self._oracle(state) if self._verifies else None
 
@@ -123,7 +121,7 @@ class Supervisor:
                 return runner(*args)
             reason = "it was compiled again while running, on assumptions about sizes that this call breaks"
             self._traced.record(
-                Event(report.DEGRADED, "the whole graph", reason, "such calls run eagerly; fallback= avoids it.")
+                Event(report.DEGRADED, WHOLE_GRAPH, reason, "such calls run eagerly; fallback= avoids it.")
             )
             return eager(*args)
 
@@ -131,7 +129,7 @@ class Supervisor:
 
     def _only_call(self, args: Sequence[Any], reason: str) -> Any:
         if self._verifies:
-            self._traced.record(Event(report.UNVERIFIED, "the whole graph", reason, "it is not compared with eager."))
+            self._traced.record(Event(report.UNVERIFIED, WHOLE_GRAPH, reason, "it is not compared with eager."))
         try:
             return self.runner(*args)
         except Exception as error:
@@ -155,7 +153,7 @@ class Supervisor:
             if failures.must_pass_through(error):
                 raise
             reason = f"it fails in eager: {first_line(error)}"
-            self._traced.record(Event(report.UNVERIFIED, "the whole graph", reason, "it is not compared with eager."))
+            self._traced.record(Event(report.UNVERIFIED, WHOLE_GRAPH, reason, "it is not compared with eager."))
             return None
 
     def _passes_through(self, error: Exception) -> bool:

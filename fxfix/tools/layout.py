@@ -5,7 +5,8 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-JSON_FORMAT = 1
+from fxfix.report import JSON_FORMAT
+
 _WIDTH = 120
 
 

@@ -12,9 +12,7 @@ from fxfix.graph.numel import Numel
 from fxfix.graph.source import source_line
 from fxfix.options import FROZEN_LAUNCH
 from fxfix.patterns.fault import operator_name
-from fxfix.report import Event
-
-WHOLE_GRAPH = "the whole graph"
+from fxfix.report import WHOLE_GRAPH, Event
 
 
 def _cured(node: Node | None, fault: str | None, reason: str, cure: str, action: str, **values: str) -> Event:

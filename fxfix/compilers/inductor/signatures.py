@@ -14,7 +14,7 @@ from fxfix.internals import FakeTensorMode
 from fxfix.patterns.fault import operator_name
 
 _NUMBERS = (bool, int, float)
-_KEPT_META = (meta.STACK_TRACE, meta.MODULES, "original_aten", "custom", "user_visible_output_idxs")
+_KEPT_META = (meta.STACK_TRACE, meta.MODULES, "original_aten", "custom", meta.VISIBLE)
 
 
 class _Layout(NamedTuple):

@@ -10,7 +10,6 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fxfix import report
 from fxfix.compilers.adapter import Job
-from fxfix.compilers.inductor.events import WHOLE_GRAPH
 from fxfix.compilers.inductor.proof import Unproven
 from fxfix.compilers.inductor.signatures import fakes_like, is_number, reads_offsets, signature_of, specialise
 from fxfix.errors import StrictError, first_line
@@ -21,7 +20,7 @@ from fxfix.internals import FakeTensorMode, TracingContext, disable_current_mode
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.passes.rewriter import Rewriter
 from fxfix.patterns.fault import ACLNN
-from fxfix.report import Event
+from fxfix.report import WHOLE_GRAPH, Event
 from fxfix.target import Target
 
 
