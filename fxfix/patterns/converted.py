@@ -56,5 +56,14 @@ def lowers_differently(call: Call, **changes: Any) -> bool:
     return converts(call) and not lowers_alike(call, **changes)
 
 
+def has_same_constants(call: Call, **changes: Any) -> bool:
+    """Does the call convert, with the very constants that it gets with these arguments changed?"""
+    own, other = (
+        [(op.dtypes, op.attrs.get("value")) for op in lowered or () if op.type == "Const"]
+        for lowered in (call.lowered(), call.lowered(**changes))
+    )
+    return bool(own) and own == other
+
+
 def _outline(lowered: Sequence[GeOp]) -> list[Any]:
     return [(op.type, {name: value for name, value in op.attrs.items() if name[0] != "_"}) for op in lowered]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfix.patterns.calls import lowers_without
+from fxfix.patterns.converted import lowers_with
 from fxfix.patterns.fault import GE, Call, Documented, Example, Fault, ReadInSource, Reported, Scope, names_matching
 from fxfix.patterns.numbers import HALVES, is_exact
 from fxfix.patterns.operators import RESHAPES
@@ -17,6 +18,7 @@ RELU6_GRAD = Fault(
     "relu6_grad_broadcast",
     op=aten.hardtanh_backward.default,
     when=lambda grad_output, x: grad_output.dtype != x.dtype or grad_output.shape != x.shape,
+    mended=lambda call: lowers_without(call, "HardtanhGrad", "Relu6Grad"),
     reason="an old shape inference for the ReLU6 gradient shadows the new one, and wants one shape and dtype",
     applies=Scope(routes={GE}),
     evidence=[
@@ -128,7 +130,7 @@ for _name in ("gelu_by_erf", GELU_EXACT.name):
 SAFE_SOFTMAX = Fault(
     "safe_softmax",
     op=aten._safe_softmax.default,
-    mended=lambda call: any(op.type in ("Select", "SelectV2", "MaskedFill") for op in call.lowered() or ()),
+    mended=lambda call: lowers_with(call, "Select", "SelectV2", "MaskedFill"),
     reason="the converter emits a plain softmax, so a row of attention that is wholly masked is not set to zero",
     applies=Scope(routes={GE}),
     evidence=ReadInSource("torchair, ge_converter/aten/_softmax.py"),

@@ -7,21 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfix.patterns.algorithms.complex_parts import from_parts, on_each_part, parts_of
-from fxfix.patterns.fault import (
-    ACLNN,
-    GE,
-    Call,
-    Documented,
-    Example,
-    Fault,
-    ReadInSource,
-    Reported,
-    Scope,
-)
+from fxfix.patterns.calls import lowers_without
+from fxfix.patterns.converted import PROTOTYPES, casts, converts, lowers_with
+from fxfix.patterns.fault import ACLNN, GE, Call, Example, Fault, ReadInSource, Reported, Scope
 from fxfix.patterns.lowerings.elementwise import hypot_scaled
 from fxfix.patterns.toolkit import aten
 
-_PROTOTYPES = Documented("GE's operator prototypes, in torchair's auto_generated_ge_raw_ops.py")
 _ADDS = (aten.add.Tensor, aten.add.Scalar)
 
 
@@ -32,10 +23,11 @@ def _spectrum() -> list[Tensor]:
 COMPLEX_MAGNITUDE = Fault(
     "complex_magnitude",
     when=lambda x: x.is_complex(),
+    mended=lambda call: ACLNN not in call.routes and (lowers_without(call, "Abs") or lowers_with(call, "Real")),
     reason="Abs is declared for real tensors only, and the magnitude of a spectrum has failed in eager mode too",
     applies=Scope(routes={GE, ACLNN}),
     # That report names a complex intermediate of a mel spectrogram. That it is `abs` is our inference.
-    evidence=[_PROTOTYPES, Reported("https://github.com/2noise/ChatTTS/pull/788")],
+    evidence=[PROTOTYPES, Reported("https://github.com/2noise/ChatTTS/pull/788")],
     examples=[Example(lambda x: x.abs(), _spectrum)],
 )
 
@@ -43,9 +35,10 @@ COMPLEX_OPERAND = Fault(
     "complex_operand",
     op=[aten.addcmul.default, aten.addcdiv.default, aten.lerp.Scalar, aten.isinf.default],  # these decompose
     when=lambda call: _meets_real_operator(call),
+    mended=lambda call: _avoids_real_operator(call),
     reason="the converter passes a complex tensor to a GE operator, or beside a constant, that is real only",
     applies=Scope(routes={GE}),
-    evidence=[_PROTOTYPES, ReadInSource("torchair, ge_converter/aten")],
+    evidence=[PROTOTYPES, ReadInSource("torchair, ge_converter/aten")],
     examples=[Example(lambda x: F.pad(torch.add(x, x, alpha=2j), [1, 2]), _spectrum)],
 )
 
@@ -53,6 +46,7 @@ COMPLEX_VIEW_PRECISION = Fault(
     "complex_view_precision",
     op=aten.view_as_complex.default,
     when=lambda x: x.dtype != torch.float32,
+    mended=lambda call: converts(call) and torch.float32 not in casts(call),
     reason="the converter casts to float32, so the result is complex64 whatever it should be",
     applies=Scope(routes={GE}),
     evidence=ReadInSource("torchair, ge_converter/aten/view_as_complex.py"),
@@ -64,6 +58,12 @@ def _meets_real_operator(call: Call) -> bool:
     if call.op in _ADDS and call.kwargs.get("alpha", 1) == 1 and len(call.args) == 2:
         return False  # only a scaled sum becomes AxpyV2
     return any(tensor.is_complex() for tensor in call.tensors())
+
+
+def _avoids_real_operator(call: Call) -> bool:
+    if call.op in _ADDS and isinstance(call.args[1], Tensor):
+        return lowers_without(call, "AxpyV2", "Axpy")
+    return lowers_with(call, "Real", "ComplexAbs")
 
 
 @COMPLEX_MAGNITUDE.cure_for(aten.abs.default)

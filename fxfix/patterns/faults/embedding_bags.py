@@ -6,19 +6,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxfix.patterns.calls import lowers_without
-from fxfix.patterns.converted import IN_GE, PROTOTYPES, in_converters
+from fxfix.patterns.converted import IN_GE, PROTOTYPES, converts, in_converters
 from fxfix.patterns.fault import Call, Example, Fault
 from fxfix.patterns.lowerings.embedding import bag_of_each_index
 from fxfix.patterns.toolkit import aten
 
 _MAX = 2  # a mode
 
+
+def _drops_the_kernels_bags(call: Call) -> bool:
+    lowered = call.lowered() or ()
+    bags = {f"{op.name}:1" for op in lowered if op.type == "EmbeddingBag"}
+    return converts(call) and all(bags.isdisjoint(op.inputs) for op in lowered)
+
+
 BAG_BOOKKEEPING: Fault = Fault(
     "embedding_bag_saved",
     op=aten._embedding_bag.default,
     when=lambda offsets, call: offsets.device.type != "cpu" and BAG_BOOKKEEPING.name not in call.made_by,
-    mended=lambda call: lowers_without(call, "EmbeddingBag"),
+    mended=_drops_the_kernels_bags,
     reason="what EmbeddingBag saves for the gradient has other shapes than PyTorch expects of an NPU",
     applies=IN_GE,
     evidence=[in_converters("_embedding_bag.py"), PROTOTYPES],

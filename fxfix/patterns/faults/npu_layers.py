@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxfix.patterns.fault import BEFORE_A5, GE, Call, Example, Fault, ReadInSource, Scope, Trigger
+from fxfix.patterns.converted import lowers_differently
+from fxfix.patterns.fault import BEFORE_A5, GE, Example, Fault, ReadInSource, Scope, Trigger
 from fxfix.patterns.lowerings import npu_layers
 from fxfix.patterns.traced import while_tracing
 
@@ -21,7 +22,7 @@ ROTARY_MODE = Fault(
     "rotary_mode",
     op=["npu.npu_rotary_mul.default", "npu.npu_rotary_mul_backward.default"],
     when=lambda **given: given.get("rotary_mode") == "interleave" and given.get("rotate") is None,
-    mended=lambda call: _reads_mode(call),
+    mended=lambda call: lowers_differently(call, rotary_mode="half"),
     reason='the converter ignores rotary_mode="interleave", and silently rotates by halves',
     applies=Scope(routes={GE}, families=BEFORE_A5),
     evidence=ReadInSource("torchair, ge_converter/custom/npu_rotary_mul.py and npu_rotary_mul_backward.py"),
@@ -32,10 +33,6 @@ ROTARY_MODE = Fault(
     ],
 )
 ROTARY_MODE.cure(npu_layers.rotate_pairs)
-
-
-def _reads_mode(call: Call) -> bool:
-    return any("mode" in op.attrs for op in call.lowered() or ())
 
 
 def _geglu(x: Tensor) -> Any:

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from fxfix.patterns.calls import call_with
+from fxfix.patterns.converted import casts, converts
 from fxfix.patterns.fault import ACLNN, GE, Call, Decline, Documented, Example, Fault, ReadInSource, Scope
 from fxfix.patterns.toolkit import aten
 
 _WIDER_THAN_FLOAT32 = (torch.int32, torch.int64, torch.float64)
 _SHORT_INTEGERS = (torch.uint8, torch.int8, torch.int16)
-_GE_FLOAT32 = 0
 _EAGER_A2_A3 = Scope(routes={ACLNN}, families={"A2", "A3"})
 
 ARGMAX_KEEPDIM = Fault(
@@ -30,8 +30,7 @@ def _heeds_keepdim(call: Call) -> bool:
 
 
 def _keeps_dtype(call: Call) -> bool:
-    lowered = call.lowered()
-    return lowered is not None and not any(op.type == "Cast" and op.attrs["dst_type"] == _GE_FLOAT32 for op in lowered)
+    return converts(call) and torch.float32 not in casts(call)
 
 
 @ARGMAX_KEEPDIM.cure

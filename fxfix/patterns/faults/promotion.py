@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fxfix.patterns.calls import call_with, lowers_without
-from fxfix.patterns.converted import IN_GE, PROTOTYPES, casts, in_converters, lowers_alike
+from fxfix.patterns.converted import IN_GE, PROTOTYPES, casts, has_same_constants, in_converters, lowers_alike
 from fxfix.patterns.fault import Call, Example, Fault
 from fxfix.patterns.numbers import common_dtype, is_integral
 from fxfix.patterns.toolkit import aten
@@ -86,11 +86,15 @@ def _has_wrong_open_end(call: Call) -> bool:
     return is_open and is_integral(call.args[0].dtype) and call.args[0].dtype != call.result.dtype
 
 
+def _takes_the_results_limit(x: Tensor, call: Call) -> bool:
+    return lowers_without(call, "ClipByValueV2") or has_same_constants(call, x=x.to(call.result.dtype))
+
+
 CLAMP_OPEN_END = Fault(
     "clamp_open_end",
     op=[aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default],
     when=_has_wrong_open_end,
-    mended=lambda call: lowers_without(call, "ClipByValueV2"),
+    mended=_takes_the_results_limit,
     reason="for a missing bound the converter takes the limit of the input's dtype, though the result's is wider",
     applies=IN_GE,
     evidence=in_converters("clamp.py and clamp_min.py"),

@@ -30,6 +30,8 @@ def _compares_wrongly(call: Call) -> bool:
 def _compares_rightly(x: Tensor, other: Any, call: Call) -> bool:
     if call.op is aten.ne.Scalar:
         return converts(call)
+    if call.op is aten.le.Scalar and not is_symbolic(other) and lowers_alike(call, other=rounded(other, x.dtype)):
+        return True
     widenings = casts(call, of_inputs=True)
     return converts(call) and (not widenings if call.op is aten.le.Scalar else common_dtype(x, other) in widenings)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fxfix.patterns.calls import lowers_without
-from fxfix.patterns.converted import IN_GE, PROTOTYPES, converts, in_converters, lowers_alike
+from fxfix.patterns.converted import IN_GE, PROTOTYPES, converts, has_same_constants, in_converters, lowers_with
 from fxfix.patterns.fault import Call, Decline, Example, Fault
 from fxfix.patterns.numbers import is_exact, is_integral, is_symbolic, rounded
 from fxfix.patterns.toolkit import aten, table
@@ -41,10 +41,13 @@ def _range_is_wrong(call: Call, end: Any, start: Any = 0, step: Any = 1) -> bool
     return any(math.ceil(quotient) != call.result.shape[0] for quotient in quotients)
 
 
-def _counts_in_integers(call: Call, end: Any, start: Any = 0) -> bool:
+def _counts_in_integers(call: Call, end: Any, start: Any = 0, step: Any = 1) -> bool:
     if call.op is aten.arange.start and _is_whole(start, end) and (is_symbolic(start) != is_symbolic(end)):
         return converts(call)
-    return lowers_without(call, "Range") or any(op.type == "Mul" for op in call.lowered() or ())
+    is_fixed_and_whole = all(type(bound) is int for bound in (start, end, step))
+    if call.op is aten.arange.start_step and is_fixed_and_whole and has_same_constants(call, dtype=torch.int64):
+        return not any(op.type == "Cast" and op.inputs[0].startswith("Const") for op in call.lowered() or ())
+    return lowers_without(call, "Range") or lowers_with(call, "Mul")
 
 
 ARANGE_BOUNDS = Fault(
@@ -83,7 +86,7 @@ def _linspace_is_wrong(start: Any, end: Any, steps: int, call: Call) -> bool:
 def _takes_floats(start: Any, end: Any, call: Call) -> bool:
     if is_integral(call.result.dtype) or not all(isinstance(bound, int | float) for bound in (start, end)):
         return lowers_without(call, "LinSpace")
-    return lowers_alike(call, start=float(start), end=float(end))
+    return has_same_constants(call, start=float(start), end=float(end))
 
 
 LINSPACE_BOUNDS = Fault(

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxfix.patterns.calls import lowers_without
+from fxfix.patterns.converted import lowers_differently, lowers_with
 from fxfix.patterns.fault import GE, Call, Example, Fault, ReadInSource, Scope, Trigger
 from fxfix.patterns.memory import hint
 from fxfix.patterns.operators import copied_argument
@@ -121,13 +123,13 @@ def _is_plain(x: Tensor) -> bool:
     return _steps(x) == dense and not hint(x.storage_offset())
 
 
-def _memory_of(x: Tensor) -> tuple[Tensor, bool]:
-    """A plain tensor with the elements of `x` where its storage has them, and whether that only took a permute."""
+def _memory_of(x: Tensor) -> Tensor:
+    """A plain tensor with the elements of `x` where its storage has them."""
     permuted = x.permute(sorted(range(x.dim()), key=lambda axis: -hint(x.stride(axis))))
     if _is_plain(permuted):
-        return permuted, True
+        return permuted
     length = x.storage_offset() + 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-    return _written(x.new_zeros(length), x, x.stride(), x.storage_offset()), False
+    return _written(x.new_zeros(length), x, x.stride(), x.storage_offset())
 
 
 def _written(memory: Tensor, values: Tensor, stride: Sequence[int], offset: Any) -> Tensor:
@@ -141,6 +143,7 @@ STRIDED_READ = Fault(
     "as_strided_layout",
     op=(aten.as_strided.default, aten.as_strided_copy.default),
     when=lambda x: x.numel() > 0 and not _is_plain(x),
+    mended=lambda x, call: lowers_differently(call, x=x.new_empty(x.shape)),
     reason="GE's AsStrided reads a dense copy of its input, and not the memory that the input was traced with",
     applies=Scope(routes={GE}),
     evidence=ReadInSource("torchair, ge_converter/aten/as_strided.py"),
@@ -151,14 +154,14 @@ STRIDED_READ = Fault(
 @STRIDED_READ.cure
 def read_in_storage_order(x: Tensor, size: list[int], stride: list[int], storage_offset: int | None) -> Tensor:
     """Lay the elements out as their storage has them, and read that."""
-    return _memory_of(x)[0].as_strided(size, stride, x.storage_offset() if storage_offset is None else storage_offset)
+    return _memory_of(x).as_strided(size, stride, x.storage_offset() if storage_offset is None else storage_offset)
 
 
 STRIDED_WRITE = Fault(
     "as_strided_scatter",
     op=aten.as_strided_scatter.default,
     when=lambda x: x.numel() > 0,
-    mended=lambda x, call: _is_plain(x) and any(op.type == "TensorMove" for op in call.lowered() or ()),
+    mended=lambda x, call: lowers_without(call, "ViewCopy") or (_is_plain(x) and lowers_with(call, "TensorMove")),
     reason="GE's ViewCopy writes into its input, and takes that input to be dense",
     applies=Scope(routes={GE}),
     evidence=ReadInSource("torchair, ge_converter/aten/as_strided_scatter.py"),
@@ -175,7 +178,7 @@ STRIDED_WRITE = Fault(
 def scatter_in_storage_order(x: Tensor, src: Tensor, stride: list[int], storage_offset: int | None) -> Tensor:
     """Lay the elements out as their storage has them, scatter to the view's places, and read them back."""
     offset = x.storage_offset() if storage_offset is None else storage_offset
-    memory = _memory_of(x)[0].flatten()
+    memory = _memory_of(x).flatten()
     end = offset + 1 + sum((size - 1) * step for size, step in zip(src.shape, stride, strict=True))
     if end > memory.shape[0]:  # the view reaches into storage that is not the input's own
         memory = torch.cat([memory, memory.new_zeros(end - memory.shape[0])])

@@ -15,6 +15,7 @@ from torch import Tensor
 from fxfix.patterns.algorithms import fusion_attention as fusion
 from fxfix.patterns.algorithms.fusion_attention import Given
 from fxfix.patterns.calls import call_with
+from fxfix.patterns.converted import converts
 from fxfix.patterns.fault import GE, Call, Decline, Example, Fault, ReadInSource, Scope, Trigger, operator_name
 from fxfix.patterns.faults.attention import examples, operators
 from fxfix.patterns.toolkit import is_static
@@ -57,7 +58,7 @@ FUSION_ATTENTION = Fault(
 
 def _reads_bias(call: Call) -> bool:
     places = {"FlashAttentionScore": 3, "FlashAttentionScoreGrad": 4}  # among the GE operator's inputs
-    return any(op.inputs[places[op.type]] for op in call.lowered() or () if op.type in places)
+    return converts(call) and all(op.inputs[places[op.type]] for op in call.lowered() or () if op.type in places)
 
 
 def _completed(call: Call, results: list[Tensor], state: Tensor | None = None) -> list[Any]:
