@@ -10,9 +10,11 @@ import argparse
 import sys
 from collections.abc import Mapping, Sequence
 
+import torch.nn.functional as F
+
 from benchmarks import models
 from benchmarks.measuring import ROOT, UNBUILT, WHOLE, Result, Setting, Sweep, conditions, markdown
-from benchmarks.models import MODELS, Case
+from benchmarks.models import MODELS
 
 PAGE = ROOT / "docs" / "models.md"
 COLUMNS = {
@@ -25,16 +27,11 @@ COLUMNS = {
 NOT_RUN = "not run"
 Table = Mapping[str, Sequence[Result]]  # in the order of the columns
 
-WITHOUT_DROPOUT = ("SegFormer",)  # with it, its numbers are not the CPU's
 
-
-def build(name: str) -> Case:
-    model, inputs = models.build(name)
-    for module in model.modules() if name in WITHOUT_DROPOUT else ():
-        for field, value in list(vars(module).items()):
-            if isinstance(value, float) and (field == "p" or "drop" in field):
-                setattr(module, field, 0.0)
-    return model, inputs
+def draw_dropout_by_rows() -> None:
+    """The CPU lays its draws over a tensor in memory order, and GE by rows. For a transposed tensor those differ."""
+    dropout = F.dropout
+    F.dropout = lambda x, *args, **kwargs: dropout(x.contiguous() if x.is_cpu else x, *args, **kwargs)
 
 
 def outcomes(table: Table) -> str:
@@ -102,8 +99,7 @@ graph. Any more come from dynamo's own graph breaks, whose code runs eagerly wit
 | unfinished | It was stopped at its time limit. |
 
 Shapes are static unless the column says otherwise. Training keeps each model's dropout, drawn with the CPU's random
-numbers, and compares every gradient and every updated buffer. SegFormer is trained with
-dropout off: with it on, its results differ from the CPU's, so nothing here checks its dropout.
+numbers and laid out by rows on both sides, and compares every gradient and every updated buffer.
 
 {outcomes(table)}
 
@@ -132,7 +128,8 @@ def main() -> int:
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in MODELS]:
         parser.error(f"there is no model {unknown[0]!r}; choose from {', '.join(MODELS)}")
-    sweep = Sweep(arguments, build)
+    draw_dropout_by_rows()
+    sweep = Sweep(arguments, models.build)
     settings = [setting for setting in COLUMNS.values() if arguments.only in (None, setting.backend)]
     jobs = [(name, setting) for setting in settings for name in sweep.share(MODELS)]
     sweep.run(lambda: [sweep.measure(*job) for job in jobs])

@@ -54,11 +54,12 @@ def table(head, rows):
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (head, ["---"] * len(head), *rows))
 
 
-def median_ratio(ours, theirs, rounds, calls=1):
+def median_ratio(ours, theirs, rounds, calls=1, before=lambda: None):
     """The two take turns, so that a drift in the machine's speed meets both. Also returns our median, in seconds."""
     samples = {ours: [], theirs: []}
     for number in range(rounds + 1):
         for function in (ours, theirs)[:: 1 if number % 2 else -1]:
+            before()
             start = time.process_time()
             for _ in range(calls):
                 function()
@@ -162,15 +163,22 @@ def compile_times():
         ratio, seconds = median_ratio(
             lambda: compile_once(model, inputs, fxfix.backend(target=TARGET)),  # noqa: B023
             lambda: compile_once(model, inputs, torchair.get_npu_backend()),  # noqa: B023
-            5,
+            9,
+            before=start_afresh,
         )
         counts = [ge_count(compile_once(model, inputs, b)[1]) for b in (fxfix.backend(), torchair.get_npu_backend())]
         rows.append([name, *counts, f"{seconds:.2f} s", f"**{ratio:.2f}**", 1.1])
     return table(["Model", "GE operators", "Plain torchair's", "Compile", "Against plain torchair", "Aim"], rows)
 
 
-def seconds_of(function):
+def start_afresh():
+    """Neither side should pay to collect what the other has left."""
     torch._dynamo.reset()
+    gc.collect()
+
+
+def seconds_of(function):
+    start_afresh()
     start = time.process_time()
     function()
     return time.process_time() - start

@@ -10,8 +10,10 @@ from torch._guards import CompileContext, TracingContext, compile_context, detec
 from torch._ops import OpOverload
 from torch._prims_common import canonicalize_dim, clone_preserve_strides, suggest_memory_format
 from torch._prims_common.wrappers import _maybe_resize_out as maybe_resize_out
+from torch._subclasses.fake_impls import fast_detach
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -23,6 +25,7 @@ __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "FunctionalTensor",
+    "LazyGraphModule",
     "OpOverload",
     "TorchDispatchMode",
     "TracingContext",
@@ -33,6 +36,7 @@ __all__ = [
     "detect_fake_mode",
     "disable_current_modes",
     "enable_python_dispatcher",
+    "fast_detach",
     "in_kernel_invocation_manager",
     "is_traceable_wrapper_subclass",
     "maybe_resize_out",

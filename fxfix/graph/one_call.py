@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from fxfix.graph import meta
-from fxfix.internals import FakeTensor
+from fxfix.internals import FakeTensor, LazyGraphModule
 from fxfix.patterns.arguments import SYMBOLIC
 
 
@@ -41,7 +41,7 @@ def graph_of_call(
     picked = [_valued(graph.call_function(operator.getitem, (node, i)), part) for i, part in enumerate(parts)]
     graph.output((_valued(node, result),) if returns == ["Tensor"] else tuple(picked))
     _valued(node, result)
-    return GraphModule(root, graph), inputs
+    return LazyGraphModule(root, graph), inputs  # most are only interpreted, so their code need never be written
 
 
 def _valued(node: Node, value: Any) -> Node:

@@ -14,7 +14,14 @@ from torch.fx.node import map_arg
 from fxfix.errors import CureError
 from fxfix.graph import layout, meta
 from fxfix.graph.nodes import attribute_of, calls, value_of, viewed_node, written_nodes
-from fxfix.internals import FakeTensor, FakeTensorMode, detect_fake_mode, enable_python_dispatcher, tree_leaves
+from fxfix.internals import (
+    FakeTensor,
+    FakeTensorMode,
+    detect_fake_mode,
+    enable_python_dispatcher,
+    fast_detach,
+    tree_leaves,
+)
 from fxfix.patterns.arguments import describe
 from fxfix.patterns.fault import Decline
 from fxfix.patterns.operators import MAX_AXES
@@ -40,7 +47,9 @@ def fresh(value: Any, keep_flags: bool = False) -> Any:
     if not isinstance(value, Tensor):
         return value
     mode = fake_mode_of(value)
-    copy: Any = (value if isinstance(value, FakeTensor) else mode.from_tensor(value, static_shapes=True)).detach()
+    fake = value if isinstance(value, FakeTensor) else mode.from_tensor(value, static_shapes=True)
+    # The dispatcher would work out the symbolic strides all over again.
+    copy: Any = fast_detach(mode, fake) if fake.layout is torch.strided else fake.detach()
     copy.constant = None
     torch._C._set_conj(copy, keep_flags and value.is_conj())  # a compiled graph has no lazy conjugate
     return copy

@@ -20,6 +20,7 @@ from fxfix import vendors
 from fxfix.compilers.torchair import avg_pool3d
 from fxfix.compilers.torchair.defaults import state_defaults
 from fxfix.compilers.torchair.ge_graph import ge_ops
+from fxfix.compilers.torchair.outlines import outline_of
 from fxfix.errors import CompilerUnavailable, first_line
 from fxfix.graph.nodes import unwrapped
 from fxfix.graph.one_call import graph_of_call
@@ -53,6 +54,7 @@ class Conversions:
         self._config = config
         self.converters = functools.partial(avg_pool3d.converters, with_avg_pool3d)
         self._verdicts: dict[Hashable, Verdict] = {}
+        self._accepted: set[Hashable] = set()
         fx_compiler = importlib.import_module("torchair.npu_fx_compiler")
         self._converter = private(fx_compiler, "_NpuGraphConverter")
         self._reshapes_views = hasattr(fx_compiler, "_view_to_reshape")
@@ -60,6 +62,16 @@ class Conversions:
         self._ge_graph = private(
             importlib.import_module("torchair._ge_concrete_graph.fx2ge_converter"), "GeConcreteGraph"
         )
+
+    def refusal(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+        """A replacement has dozens of simple calls that differ only in sizes and factors. One speaks for them all."""
+        outline = outline_of(op, args, kwargs)
+        if outline in self._accepted:
+            return None
+        refusal = self.verdict(op, args, kwargs).refusal
+        if outline is not None and refusal is None:
+            self._accepted.add(outline)
+        return refusal
 
     def verdict(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Verdict:
         if is_marker(op):

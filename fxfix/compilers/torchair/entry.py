@@ -64,7 +64,7 @@ class GeCompiler(Compiler):
         self._conversions, self._inner, self._gears, self._job = conversions, inner, gears, job
 
     def refusal(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-        return self._conversions.verdict(op, args, kwargs).refusal
+        return self._conversions.refusal(op, args, kwargs)
 
     def lowered(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[GeOp] | None:
         return self._conversions.verdict(op, args, kwargs).lowered

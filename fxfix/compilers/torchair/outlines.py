@@ -1,0 +1,35 @@
+"""What a simple operator's converter can tell of a call. Calls with one outline are all taken, or all refused."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from fxfix.internals import OpOverload
+from fxfix.patterns.arguments import SYMBOLIC, signature
+
+aten = torch.ops.aten
+# Like the pointwise ones, their converters hand GE the tensors without looking at their sizes.
+_SIMPLE = frozenset(
+    {aten._to_copy.default, aten.lift_fresh_copy.default, aten.sym_size.int, aten.index_select.default}
+    | {aten.permute.default, aten.unsqueeze.default, aten.squeeze.dim, aten.cat.default, aten.sum.dim_IntList}
+)
+_ORDINARY = 2**15  # a factor below this fits every floating dtype
+
+
+def outline_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable | None:
+    """None for a call that has to be converted itself."""
+    is_simple = isinstance(op, OpOverload) and (op in _SIMPLE or torch.Tag.pointwise in op.tags)
+    return (op, _outline(args), signature(kwargs)) if is_simple else None
+
+
+def _outline(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided and not free_unbacked_symbols(value):
+        sizes = tuple("symbolic" if isinstance(size, SYMBOLIC) else min(size, 2) for size in value.shape)
+        return (value.dtype, value.device, value.is_conj(), sizes)
+    if isinstance(value, float) and abs(value) < _ORDINARY and not (2 * value).is_integer():
+        return float  # converters have special cases for 0, 1, 0.5 and the like
+    if isinstance(value, list | tuple):
+        return tuple(map(_outline, value))
+    return signature(value)
