@@ -51,7 +51,10 @@ def start_simulator(target="A2"):
     importlib.import_module("torchair").get_npu_backend()
     logging.disable(logging.ERROR)
     torch.set_num_threads(1)
+    torch._dynamo.config.run_gc_after_compile = False
     gc.freeze()
+    gc.set_threshold(100_000)  # a compile makes millions of objects
+    warnings.showwarning = lambda *details: None  # torchair turns them on again, and the outcomes say the same
 
 
 def backend_for(compiler, **options):
