@@ -25,10 +25,6 @@ def is_at_most(size: int, bound: int) -> bool:
     return not free_unbacked_symbols(size) and bool(size <= bound)
 
 
-def is_integral(x: Tensor) -> bool:
-    return not (x.is_floating_point() or x.is_complex())
-
-
 def require(holds: Tensor, message: str) -> None:
     """Raise where eager would on seeing the data. The host has to wait for the answer, as it does in eager."""
     aten._assert_async.msg(holds, message)

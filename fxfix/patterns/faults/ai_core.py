@@ -9,35 +9,25 @@ import torch
 from torch import Tensor
 
 from fxfix.patterns.fault import GE, Call, Example, Fault, ReadInSource, Scope
+from fxfix.patterns.faults.ai_cpu import fits_int32, sum_in_int32
 from fxfix.patterns.memory import hint
-from fxfix.patterns.toolkit import aten, is_at_most
+from fxfix.patterns.toolkit import aten
 
 _SHORT = (torch.bool, torch.uint8, torch.int8, torch.int16)
 _SCOPE = Scope(routes={GE}, families={"A2", "A3"})
 _TABLE = ReadInSource("CANN ge, the copies of aic-ascend910b-ops-info-*.json in tests/engines/nn_engine")
 
 
-def _sums_fit_int32(x: Tensor, dim: int, call: Call) -> bool:
-    if call.result.dtype != torch.int64 or x.dtype not in _SHORT or x.dim() == 0:
-        return False
-    return is_at_most(x.shape[dim], (2**31 - 1) >> (0 if x.dtype == torch.bool else 8 * x.element_size()))
-
-
 SLOW_CUMSUM = Fault(
     "slow_cumsum",
     op=aten.cumsum.default,
-    when=_sums_fit_int32,
+    when=lambda x, dim, call: call.result.dtype == torch.int64 and x.dim() > 0 and fits_int32(x, dim),
     reason="Cumsum in int64 runs on AI CPU",
     applies=_SCOPE,
     evidence=_TABLE,
     examples=[Example(lambda x: x.cumsum(1), lambda: [torch.rand(3, 9) < 0.5])],
 )
-
-
-@SLOW_CUMSUM.cure
-def sum_in_int32(x: Tensor, dim: int) -> Tensor:
-    """Sum in int32, which so few values of so short a dtype cannot overflow."""
-    return x.cumsum(dim, dtype=torch.int32).long()
+SLOW_CUMSUM.cure(sum_in_int32)
 
 
 SLOW_SORT = Fault(

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fxfix.patterns.fault import ACLNN, BEFORE_A5, Call, Documented, Example, Fault, ReadInSource, Reported, Scope
 from fxfix.patterns.memory import hint
-from fxfix.patterns.toolkit import aten
+from fxfix.patterns.numbers import is_integral
+from fxfix.patterns.toolkit import aten, is_at_most
 
 _BEFORE_A5 = Scope(routes={ACLNN}, families=BEFORE_A5)
 _LARGEST = {torch.bool: 1, torch.uint8: 255, torch.int8: 128, torch.int16: 32768}
@@ -56,11 +57,11 @@ def sort_by_digits(x: Tensor, dim: int, descending: bool, call: Call) -> Any:
 
 
 def _sums_in_int64(x: Tensor, dtype: torch.dtype | None) -> bool:
-    return dtype == torch.int64 if dtype else not (x.is_floating_point() or x.is_complex())
+    return dtype == torch.int64 if dtype else is_integral(x.dtype)
 
 
-def _fits_int32(x: Tensor, dim: int) -> bool:
-    return x.dtype in _LARGEST and bool((x.size(dim) if x.dim() else 1) * _LARGEST[x.dtype] < 2**31)
+def fits_int32(x: Tensor, dim: int) -> bool:
+    return x.dtype in _LARGEST and is_at_most(x.size(dim) if x.dim() else 1, (2**31 - 1) // _LARGEST[x.dtype])
 
 
 _CUMSUM = [
@@ -71,7 +72,7 @@ _CUMSUM = [
 COUNTING_CUMSUM = Fault(
     "counting_cumsum",
     op=aten.cumsum.default,
-    when=lambda x, dim, dtype: _sums_in_int64(x, dtype) and _fits_int32(x, dim),
+    when=lambda x, dim, dtype: _sums_in_int64(x, dtype) and fits_int32(x, dim),
     reason="a running sum in int64 runs on the AI CPU, which is slow, and this one cannot leave int32's range",
     applies=_BEFORE_A5,
     evidence=_CUMSUM,
@@ -81,7 +82,7 @@ COUNTING_CUMSUM = Fault(
 INT64_CUMSUM = Fault(
     "int64_cumsum",
     op=aten.cumsum.default,
-    when=lambda x, dim, dtype: _sums_in_int64(x, dtype) and not _fits_int32(x, dim),
+    when=lambda x, dim, dtype: _sums_in_int64(x, dtype) and not fits_int32(x, dim),
     reason="a running sum in int64 runs on the AI CPU, which is slow; int32 is fast, and right for sums below 2^31",
     applies=_BEFORE_A5,
     evidence=_CUMSUM,

@@ -12,6 +12,7 @@ from fxfix.internals import tree_map, tree_map_only
 from fxfix.patterns.calls import call_with, lowers_without
 from fxfix.patterns.converted import IN_GE, PROTOTYPES, converts, in_converters, lowers_with
 from fxfix.patterns.fault import Call, Example, Fault
+from fxfix.patterns.lowerings.reductions import reduced_axes
 from fxfix.patterns.toolkit import aten
 
 _SUM = 2  # a loss's reduction, which for one sample is the same as none
@@ -85,7 +86,7 @@ EMPTY_REDUCTION = Fault(
 @EMPTY_REDUCTION.cure
 def fill_with_identity(x: Tensor, dim: Sequence[int] | None, keepdim: bool, call: Call) -> Tensor:
     """Fill the result with the value for no elements."""
-    axes = {axis % x.dim() for axis in dim or range(x.dim())}
+    axes = reduced_axes(x, dim)
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdim or axis not in axes]
     value = -math.inf if call.op is aten.logsumexp.default else 0
     return torch.full(shape, value, dtype=call.result.dtype, device=x.device)

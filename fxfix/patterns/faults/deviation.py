@@ -14,7 +14,7 @@ from fxfix.patterns.toolkit import aten
 
 
 def _axes(x: Tensor, dim: Sequence[int] | None) -> list[int]:
-    return sorted(axis % x.dim() for axis in dim or range(x.dim())) if x.dim() else []
+    return sorted(reductions.reduced_axes(x, dim))
 
 
 def _suits_kernel(x: Tensor, dim: Sequence[int] | None, correction: float | None) -> bool:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fxfix.patterns.fault import INDUCTOR, Call, Example, Fault, ReadInSource, Scope
 from fxfix.patterns.lowerings.special import erfc_by_polynomial
-from fxfix.patterns.toolkit import along, aten
+from fxfix.patterns.toolkit import along, aten, not_wrapping
 
 
 def _is_not_made_of_exp(call: Call) -> bool:
@@ -58,6 +58,6 @@ def scatter_by_index_put(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Ten
         return x.clone()
     target, index, src = torch.atleast_1d(x, index, src)
     indices = [along(torch.arange(size, device=x.device), axis, index.dim()) for axis, size in enumerate(index.shape)]
-    indices[dim] = index
+    indices[dim] = not_wrapping(index, target.shape[dim])
     result: Tensor = target.index_put(tuple(indices), src[tuple(map(slice, index.shape))])
     return result.view(x.shape)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fxfix.patterns.fault import ACLNN, GE, Call, Decline, Example, Fault, ReadInSource, Scope
+from fxfix.patterns.numbers import is_integral
 from fxfix.patterns.toolkit import aten
 
 _SMALL = 1 << 22  # elements; a temporary of this size is harmless
@@ -14,7 +15,7 @@ _MAX_SLICES = 256
 
 INTEGER_MATMUL = Fault(
     "integer_matmul",
-    when=lambda call: not (call.result.is_floating_point() or call.result.is_complex()),
+    when=lambda call: is_integral(call.result.dtype),
     reason="the matrix product kernels take float32, float16 and bfloat16 only",
     applies=Scope(routes={GE, ACLNN}),
     evidence=[

@@ -1,7 +1,7 @@
 """Matrix products. On an NPU, PyTorch leaves `matmul` whole, with `matmul_backward` for its gradient."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from fxfix.patterns.converted import IN_GE, PROTOTYPES, in_converters, lowers_wi
 from fxfix.patterns.fault import Call, Example, Fault
 from fxfix.patterns.numbers import HALVES
 from fxfix.patterns.toolkit import aten, is_static
+
+_SMALLEST_EARLY_FACTOR = 2**-5  # by a smaller one, ordinary float16 values would underflow
 
 
 def _same_shape(left: Sequence[int], right: Sequence[int]) -> bool:
@@ -108,13 +110,23 @@ ZERO_FACTOR = Fault(
 )
 
 
+def _scaled_product(multiply: Callable[..., Tensor], left: Tensor, right: Tensor, alpha: float) -> Tensor:
+    """Eager scales before it rounds, which is what keeps attention's scores within float16's range."""
+    if left.dtype == torch.float16 and (not is_static(alpha) or abs(alpha) < _SMALLEST_EARLY_FACTOR):
+        return (multiply(left.float(), right.float()) * alpha).half()
+    if left.dtype == torch.float16 and abs(alpha) < 1:
+        power = 2.0 ** math.floor(math.log2(abs(alpha)))  # which rounds nothing
+        left, alpha = left * power, alpha / power
+    product = multiply(left, right)
+    return product if is_static(alpha) and alpha == 1 else product * alpha
+
+
 @ZERO_FACTOR.cure
 def leave_term_out(x: Tensor, beta: float, alpha: float, call: Call, **matrices: Tensor) -> Tensor:
     """Leave out the term that is multiplied by zero."""
     left, right = matrices.values()
     if not _is_zero(alpha):
-        product = torch.bmm(left, right) if call.op is aten.baddbmm.default else torch.mm(left, right)
-        return product if is_static(alpha) and alpha == 1 else product * alpha
+        return _scaled_product(torch.bmm if call.op is aten.baddbmm.default else torch.mm, left, right, alpha)
     shape = [*left.shape[:-1], right.shape[-1]]
     return left.new_zeros(shape) if _is_zero(beta) else (x * beta).expand(shape)
 

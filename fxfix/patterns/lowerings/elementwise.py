@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxfix.patterns.algorithms.scans import split_exponent, times_power
+from fxfix.patterns.dtypes import SIGNED_OF_SIZE
 from fxfix.patterns.fault import Call, Decline
 from fxfix.patterns.lowering import lowering
-from fxfix.patterns.toolkit import aten, for_real, is_integral, is_static, table, widened
+from fxfix.patterns.numbers import is_integral, is_symbolic, rounded
+from fxfix.patterns.toolkit import aten, require, table, widened
 
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHIFTS = ("Tensor", "Tensor_Scalar", "Scalar_Tensor")
 
 
@@ -26,15 +28,10 @@ def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tenso
         def operand(value: Any) -> Tensor:
             if isinstance(value, Tensor):
                 return widened(value.to(device, dtype))
-            if is_static(value):  # eager lets a number wrap around or overflow, where `full` would raise
-                with for_real():
-                    exact = torch.tensor(value, dtype=torch.float64 if dtype.is_floating_point else None)
-                    value = exact.to(dtype).item()
+            # Eager lets a number wrap around or overflow, where `full` would raise.
+            value = value if is_symbolic(value) else rounded(value, dtype)
             return widened(torch.full((), value, dtype=dtype, device=device))
 
-        divisor = operands.get("other")
-        if "fmod" in call.op.name() and is_integral(call.result) and isinstance(divisor, int) and divisor == 0:
-            raise Decline("it divides integers by zero")
         return function(*map(operand, operands.values())).to(dtype)
 
     cure.__name__, cure.__doc__ = function.__name__, function.__doc__
@@ -69,27 +66,37 @@ def trunc_by_sign(x: Tensor) -> Tensor:
     return torch.where(x < 0, x.ceil(), x.floor()) if x.is_floating_point() else x
 
 
-@lowering(aten.fmod.Tensor, aten.fmod.Scalar)
 @_binary
-def fmod_by_remainder(x: Tensor, other: Tensor) -> Tensor:
-    """Take `remainder`, and give it the sign of the dividend."""
+def _fmod(x: Tensor, other: Tensor) -> Tensor:
     if x.is_floating_point():
         return _with_sign_of(x.abs().remainder(other.abs()), x)
     rest = x.remainder(other)  # the lowest integer has no absolute value
     return torch.where((rest != 0) & ((x < 0) != (other < 0)), rest - other, rest)
 
 
+@lowering(aten.fmod.Tensor, aten.fmod.Scalar)
+def fmod_by_remainder(x: Tensor, other: Any, call: Call) -> Tensor:
+    """Take `remainder`, and give it the sign of the dividend."""
+    dtype = call.result.dtype
+    if is_integral(dtype) and isinstance(other, Tensor):
+        if not statically_known_true(x.numel() == 0):
+            require((other.to(dtype) != 0).all(), "ZeroDivisionError")
+    elif is_integral(dtype) and (other if is_symbolic(other) else rounded(other, dtype)) == 0:
+        raise Decline("it divides integers by zero")
+    return _fmod(call, x=x, other=other)
+
+
 @lowering(aten.signbit.default, needs=[aten.view.dtype])
 def signbit_by_bits(x: Tensor) -> Tensor:
     """Read the bits as an integer."""
-    return (x.view(_BITS[x.element_size()]) if x.is_floating_point() else x) < 0
+    return (x.view(SIGNED_OF_SIZE[x.element_size()]) if x.is_floating_point() else x) < 0
 
 
 @lowering(aten.nextafter.default)
 def nextafter_by_bits(x: Tensor, other: Tensor) -> Tensor:
     """Read the bits as an integer, and add or take one."""
     dtype = torch.result_type(x, other)
-    x, other, integer = x.to(dtype), other.to(dtype), _BITS[dtype.itemsize]
+    x, other, integer = x.to(dtype), other.to(dtype), SIGNED_OF_SIZE[dtype.itemsize]
     outward = (x == 0) | ((other > x) == (x > 0))
     bits = torch.where(x == 0, other.sign() * 0, x).view(integer)
     stepped = torch.where(outward, bits + 1, bits - 1).view(dtype)

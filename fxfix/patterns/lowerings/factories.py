@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fxfix.patterns.fault import Call, Decline
 from fxfix.patterns.lowering import lowering
-from fxfix.patterns.toolkit import aten, is_integral, is_static, table, widened
+from fxfix.patterns.numbers import is_integral
+from fxfix.patterns.toolkit import aten, is_static, table, widened
 
 _WINDOWS = [getattr(aten, f"{name}_window") for name in ("bartlett", "blackman", "hamming", "hann", "kaiser")]
 _BETWEEN_TENSORS = [
@@ -69,7 +70,7 @@ def step_from_both_ends(start: Any, end: Any, steps: int, call: Call, base: floa
     """
     dtype, device = call.result.dtype, call.result.device
     ends = [v.to(device) if isinstance(v, Tensor) else torch.full((), v, device=device) for v in (start, end)]
-    if is_integral(call.result) or dtype.is_complex or any(value.is_complex() for value in ends):
+    if is_integral(dtype) or dtype.is_complex or any(value.is_complex() for value in ends):
         raise Decline("it is for real floats")
     first, last = (widened(value.to(dtype)) for value in ends)
     values = evenly_spaced(first, last, steps)

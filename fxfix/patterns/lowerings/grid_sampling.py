@@ -38,7 +38,15 @@ def _coordinates(grid: Tensor, length: int, padding_mode: int, align_corners: bo
         at = torch.where(is_flipped, rest.neg() + span, rest) + edge
     if padding_mode == _ZEROS:
         return at, slope
-    return at.clamp(0, length - 1), slope.masked_fill((at <= 0) | (at >= length - 1), 0)
+    return at.clamp(0, length - 1).masked_fill(at != at, length - 1), slope.masked_fill(
+        (at <= 0) | (at >= length - 1), 0
+    )
+
+
+def _neighbour(place: Tensor, weight: Tensor, slope: Tensor, length: int) -> _Neighbour:
+    """A point that is not finite lies outside, and its weight, which is NaN, must not count."""
+    is_outside = ~((place >= 0) & (place < length))
+    return _Neighbour(place.long(), is_outside, weight.masked_fill(is_outside, 0), slope)
 
 
 def _neighbours(grid: Tensor, length: int, interpolation_mode: int, **settings: Any) -> list[_Neighbour]:
@@ -48,7 +56,7 @@ def _neighbours(grid: Tensor, length: int, interpolation_mode: int, **settings: 
     else:
         below = at.floor()
         sides = [(below, below + 1 - at, -slope), (below + 1, at - below, slope)]
-    return [_Neighbour(place.long(), ~((place >= 0) & (place < length)), *rest) for place, *rest in sides]
+    return [_neighbour(*side, length) for side in sides]
 
 
 def _corners(x: Tensor, grid: Tensor, **settings: Any) -> Iterator[tuple[Tensor, tuple[_Neighbour, ...]]]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fxfix.patterns.fault import Call, Decline
 from fxfix.patterns.lowering import lowering
+from fxfix.patterns.lowerings.normalization import all_but
 from fxfix.patterns.toolkit import aten, widened
 
 _MEAN = 1  # of a loss's `reduction`
@@ -65,7 +66,7 @@ def renorm_slope(grad: Tensor, x: Tensor, p: float, dim: int, maxnorm: float) ->
     """Write out the derivative."""
     if x.is_complex():
         raise Decline("it is complex")
-    others, values = [axis for axis in range(x.dim()) if axis != dim % x.dim()], widened(x)
+    others, values = all_but(dim, x), widened(x)
     norm = torch.linalg.vector_norm(values, p, others, keepdim=True)
     if p == torch.inf:
         share = (values.abs() == norm).to(values.dtype)

@@ -6,9 +6,10 @@ from torch import Tensor
 from fxfix.patterns.algorithms.scans import count_so_far, places_along, sorted_places
 from fxfix.patterns.fault import Call, Decline
 from fxfix.patterns.lowering import lowering
-from fxfix.patterns.toolkit import aten
+from fxfix.patterns.toolkit import aten, is_at_most
 
 Found = tuple[Tensor, Tensor]  # values, and their indices
+_SORTED_BY_INSERTION = 16  # by eager's `mode`, up to this length. Beyond it, where NaN ends up follows no rule.
 
 
 def _run_numbers(values: Tensor, dim: int, nans_differ: bool = False) -> Tensor:
@@ -73,20 +74,30 @@ def median_of_all(x: Tensor, call: Call) -> Tensor:
     return x.new_full((), torch.nan)
 
 
+def _nans_before(x: Tensor, dim: int) -> Tensor:
+    """How many NaNs eager's sort leaves before each element. None passes one, bar a new lowest, which goes first."""
+    x = x.movedim(dim, -1)
+    is_nan, places = x != x, places_along(x, -1)
+    is_earlier = places < places[:, None]
+    is_lowest = ~((x[..., None, :] <= x[..., None]) & is_earlier).any(-1) & ~is_nan & ~is_nan[..., :1]
+    counts = count_so_far(is_nan, -1) - is_nan.int()
+    return counts.float().masked_fill(is_lowest, 0).movedim(-1, dim)
+
+
 @lowering(aten.mode.default)
 def mode_by_sort(x: Tensor, dim: int, keepdim: bool) -> Found:
     """Sort, and take the end of the first longest run. Each NaN is a run of its own."""
     if x.dim() == 0:
         return _alone(x)
     ordered = sort_ties_by_index(x, dim, False, stable=True)
+    if x.is_floating_point() and is_at_most(x.shape[dim], _SORTED_BY_INSERTION):
+        moves = sort_ties_by_index(_nans_before(x, dim).gather(dim, ordered[1]), dim, False, stable=True)[1]
+        ordered = ordered[0].gather(dim, moves), ordered[1].gather(dim, moves)
     runs = _run_numbers(ordered[0], dim, nans_differ=True)
     ones = torch.ones_like(runs, dtype=torch.int32)
     lengths = torch.zeros_like(ones).scatter_add(dim, runs, ones)
-    most, longest = lengths.long().max(dim, keepdim=True)
+    longest = lengths.long().max(dim, keepdim=True).indices
     place = lengths.cumsum(dim, dtype=torch.int32).gather(dim, longest).long() - 1
-    if x.is_floating_point():  # eager's sort leaves a leading NaN where it is, so that wins if all runs tie
-        first = x.narrow(dim, 0, 1)
-        place = torch.where((most == 1) & (first != first), (x == x).sum(dim, keepdim=True), place)
     return _picked(ordered, dim, place, keepdim)
 
 

@@ -12,7 +12,7 @@ from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, is_static, widened
 
 
-def _axes(x: Tensor, dim: Sequence[int] | int | None) -> list[int]:
+def reduced_axes(x: Tensor, dim: Sequence[int] | int | None) -> list[int]:
     """The reduced axes, last first. None, or an empty list, means all."""
     listed = [dim] if isinstance(dim, int) else dim or range(x.dim())
     return sorted((axis % x.dim() for axis in listed), reverse=True) if x.dim() else []
@@ -31,7 +31,7 @@ def _reversed(x: Tensor) -> Tensor:
 @lowering(aten.amax.default)
 def amax_by_max(x: Tensor, dim: Sequence[int] | int | None, keepdim: bool) -> Tensor:
     """Take `max` along each axis in turn."""
-    axes, largest = _axes(x, dim), _comparable(x)
+    axes, largest = reduced_axes(x, dim), _comparable(x)
     if len(axes) == x.dim():
         return largest.max().reshape([1] * x.dim() * keepdim).to(x.dtype)
     for axis in axes:
@@ -59,7 +59,7 @@ def any_by_axis(x: Tensor, dim: Sequence[int] | int | None, keepdim: bool) -> Te
     PyTorch's counts in int64, with more operators.
     """
     found = x.bool()
-    for axis in [] if dim == [] else _axes(x, dim):
+    for axis in [] if dim == [] else reduced_axes(x, dim):
         found = found.any(axis, keepdim)
     return found.to(torch.uint8) if x.dtype == torch.uint8 else found
 
@@ -90,7 +90,7 @@ def _mean_square(deviations: Tensor, axes: list[int], correction: float | None, 
 @lowering(aten.var.correction, name="two_passes")
 def var(x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool) -> Tensor:
     """Take the mean, and then sum the squared distances from it."""
-    axes = _axes(x, dim)
+    axes = reduced_axes(x, dim)
     return _mean_square(_deviations(x, axes), axes, correction, keepdim).to(x.dtype.to_real())
 
 
@@ -100,7 +100,7 @@ def std(x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim:
 
     PyTorch's takes the root of the variance, which overflows or vanishes long before the deviation does.
     """
-    axes = _axes(x, dim)
+    axes = reduced_axes(x, dim)
     deviations = _deviations(x, axes)
     scale = deviations.abs().mean(axes, keepdim=True)
     root = _mean_square(deviations / scale.masked_fill(scale == 0, 1), axes, correction, keepdim).sqrt()
@@ -113,7 +113,7 @@ def spread_and_mean(x: Tensor, dim: Sequence[int] | None, keepdim: bool, call: C
 
     PyTorch's mean is a plain sum, which may overflow.
     """
-    axes, spread = _axes(x, dim), var if call.op is aten.var_mean.correction else std
+    axes, spread = reduced_axes(x, dim), var if call.op is aten.var_mean.correction else std
     count = _count(x, axes)
     mean = (widened(x) / count).sum(axes, keepdim) if count != 0 else x.mean(axes, keepdim)
     return spread(x, dim, keepdim=keepdim, **rest), mean.to(x.dtype)

@@ -19,7 +19,8 @@ from fxfix.patterns.algorithms.scans import (
 )
 from fxfix.patterns.fault import Call, Decline
 from fxfix.patterns.lowering import lowering
-from fxfix.patterns.toolkit import aten, is_integral, is_static, pad_axis, widened
+from fxfix.patterns.numbers import is_integral
+from fxfix.patterns.toolkit import aten, is_static, pad_axis, widened
 
 _FEW_FACTORS = 8
 
@@ -35,7 +36,7 @@ def cumprod_by_doubling(x: Tensor, dim: int, call: Call) -> Tensor:
     PyTorch's takes memory for the square of the length.
     """
     x = _factors(x, call.result.dtype)
-    if is_integral(x):
+    if is_integral(x.dtype):
         return scan(lambda earlier, later: [earlier[0] * later[0]], [x], dim)[0].to(call.result.dtype)
     mantissa, exponent = scan(split_multiplier(), split_exponent(x), dim)
     return times_power(mantissa, exponent).to(call.result.dtype)
@@ -53,7 +54,7 @@ def _product(x: Tensor, dim: int) -> Tensor:
         return x.cumprod(dim).narrow(dim, -1, 1)
     if size <= _FEW_FACTORS:
         return functools.reduce(torch.mul, x.split(1, dim)) if size else x.sum(dim, keepdim=True) + 1
-    if is_integral(x):
+    if is_integral(x.dtype):
         return _halved(x, dim, size)
     exponents: list[Tensor] = []
     while x.shape[dim] > 1:

@@ -19,7 +19,8 @@ from fxfix.patterns.algorithms.scans import (
 from fxfix.patterns.fault import Decline
 from fxfix.patterns.lowering import lowering
 from fxfix.patterns.lowerings.factories import evenly_spaced
-from fxfix.patterns.toolkit import along, aten, is_integral, not_wrapping, pad_axis, require, widened
+from fxfix.patterns.numbers import is_integral
+from fxfix.patterns.toolkit import along, aten, not_wrapping, pad_axis, require, widened
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "amax": torch.maximum,
@@ -34,12 +35,12 @@ def _by_adding(x: Tensor, dim: int, index: Tensor, src: Tensor, include_self: bo
         return total
     counts = torch.full_like(x, int(include_self), dtype=torch.int32)
     counts = counts.scatter_add(dim, index, torch.ones_like(index, dtype=torch.int32)).clamp_min(1)
-    return total // counts if is_integral(x) else total / counts
+    return total // counts if is_integral(x.dtype) else total / counts
 
 
 def _reduced_runs(keys: Tensor, values: Tensor, dim: int, reduce: str, present: Tensor | None) -> Tensor:
     """At the end of each run of equal keys, its reduction, together with the value that was present."""
-    is_split = reduce == "prod" and not is_integral(values)  # a regrouped product could overflow
+    is_split = reduce == "prod" and not is_integral(values.dtype)  # a regrouped product could overflow
     combine: Combine = split_multiplier() if is_split else lambda a, b: [_COMBINE[reduce](a[0], b[0])]
 
     def parts(x: Tensor) -> Parts:

@@ -45,3 +45,12 @@ def test_a_factor_of_zero_drops_its_term(dynamic):
 
     inputs = [torch.tensor([1, torch.nan, 2]), torch.ones(2, 4, 5), torch.ones(2, 5, 3)]
     assert run(sums, inputs, dynamic=dynamic).faults == {"addmm_zero_factor"}
+
+
+def test_scores_in_half_precision_overflow_only_where_eagers_do():
+    def scores(x, query, key):
+        return [torch.baddbmm(x, query, key, beta=0, alpha=alpha) for alpha in (0.125, -(80**-0.5), 1e-6)]
+
+    query, key = (torch.rand(shape).half() * 20 + 40 for shape in [(2, 3, 64), (2, 64, 5)])
+    assert (query @ key).isinf().all()
+    assert "addmm_zero_factor" in run(scores, [torch.zeros(1).half(), query, key], rtol=2e-3, atol=0).faults

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from eager_cures import assert_lowerings_equal_eager
-from support import run
+from support import DEVICE, run
 
 import fxfix
 
@@ -109,3 +109,33 @@ def test_special_functions_hold_over_their_whole_range():
     p = torch.cat([torch.rand(2000), torch.logspace(-37, 0, 200), torch.tensor([0, 0.5, -1, 2])])
     assert_lowerings_equal_eager("special", special.ndtri, [p], rtol=1e-5, atol=1e-6)
     assert_lowerings_equal_eager("elementwise", lambda x: tuple(x.frexp()), [2 ** torch.arange(-149, 128, 0.5)])
+
+
+def test_nan_splits_the_runs_of_a_short_mode_as_in_eager():
+    def with_nan(*shape):
+        return torch.randint(4, shape).float().masked_fill(torch.rand(shape) < 0.2, torch.nan)
+
+    for length in range(1, 17):
+        assert_lowerings_equal_eager("ordering", lambda x: tuple(x.mode(0)), [with_nan(length, 200)])
+    run(lambda x: tuple(x.mode()), [with_nan(50, 7)])
+
+
+def test_integers_are_not_divided_by_zero_in_silence():
+    x, fmod = torch.tensor([7, -7, 5], dtype=torch.int8), lambda x, y: x.fmod(y)
+    run(lambda x, y: (x.fmod(y), x[:0, None].fmod(y - y)), [x, torch.tensor([2, 3, -4], dtype=torch.int8)])
+    for divisor in (torch.tensor([2, 0, 3]), torch.tensor(256)):
+        torch._dynamo.reset()
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            torch.compile(fmod, backend=fxfix.backend("torchair", target="A2"))(x.to(DEVICE), divisor.to(DEVICE))
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_a_point_that_is_not_finite_is_sampled_as_in_eager(mode, padding):
+    def sampled(x, grid):
+        return torch.nn.functional.grid_sample(x, grid, mode, padding, align_corners=False)
+
+    grid = torch.randn(1, 3, 3, 3, 3)
+    grid[0, 0], grid[0, 1] = torch.eye(3).log(), (torch.eye(3) - 0.5).sqrt() / 2
+    grid[0, 2, 0], grid[0, 2, 1] = 0.1 / (1 - torch.eye(3)), (0.5 - torch.eye(3)).sqrt()
+    assert_lowerings_equal_eager("grid_sampling", sampled, [torch.randn(1, 2, 3, 4, 5), grid])
