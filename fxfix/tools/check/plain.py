@@ -3,6 +3,7 @@
 import importlib
 import operator
 import re
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -28,7 +29,8 @@ _READS_SAVED = re.compile(r"(?<!matmul)(?<!convolution)(?<!avg_pool2d)_backward|
 
 
 def plain_backend() -> Any:
-    return importlib.import_module("torchair").get_npu_backend()
+    with warnings.catch_warnings():  # torchair puts a filter of its own ahead of ours
+        return importlib.import_module("torchair").get_npu_backend()
 
 
 def refused_nodes(backend: WatchingBackend) -> list[Refusal]:
