@@ -74,11 +74,11 @@ class Backend:
             return gm.forward
         job = Job(self._options, settings, self._recorder, self.graph_handler)
         try:
-            with fake_kernels.chosen(self._options.disable) as averted, draws.kept(), dense_tangents():
+            with fake_kernels.chosen(self._options.disable) as averted, draws.kept() as kept, dense_tangents():
                 runner = adapter_for(self._options, on_npu)(gm, example_inputs, job)
         except Error as error:
             return _raising(error)
-        for event in averted:
+        for event in (*averted, *kept):
             self._recorder.record(event)
         return runner
 

@@ -16,10 +16,9 @@ from fxfix.graph import nodes
 from fxfix.graph.uses import mark_saved_outputs
 from fxfix.options import Options
 from fxfix.passes.conjugates import fold_conjugated_numbers, with_resolved_inputs
-from fxfix.passes.ladder import REQUESTED
 from fxfix.passes.protocol import Compiler, Runner
 from fxfix.patterns.fault import INDUCTOR, operator_name
-from fxfix.report import Event, Recorder, Report
+from fxfix.report import REQUESTED, Event, Recorder, Report
 from fxfix.runtime.findings import Findings
 from fxfix.runtime.supervisor import Supervisor
 from fxfix.runtime.traced_graph import TracedGraph

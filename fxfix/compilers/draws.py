@@ -14,24 +14,29 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxfix.graph import meta, nodes
+from fxfix.passes.ladder import event_for
 from fxfix.private import hooked
+from fxfix.report import CURED, Event
 
 aten = torch.ops.aten
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 @contextlib.contextmanager
-def kept() -> Iterator[None]:
-    """For the graphs that are split into forward and backward within the block."""
+def kept() -> Iterator[list[Event]]:
+    """For the graphs that are split into forward and backward within the block. Yields an event for each draw."""
+    events: list[Event] = []
 
     def before_splitting(has_recomputable_ops: Callable[[GraphModule], bool], joint: GraphModule) -> bool:
         for node in nodes.calls(joint.graph):
             if node.meta.get(meta.RECOMPUTE) in _RECOMPUTED and nodes.is_random(node) and _is_on_npu(node):
+                reason = "a checkpoint would draw its random numbers again, which a graph on an NPU cannot"
+                events.append(event_for(node, CURED, reason, "the draw is kept for the backward pass."))
                 _keep(node)
         return has_recomputable_ops(joint)
 
     with hooked(torch._functorch.partitioners, "has_recomputable_ops", before_splitting):
-        yield
+        yield events
 
 
 def _is_on_npu(node: Node) -> bool:

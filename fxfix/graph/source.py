@@ -13,6 +13,8 @@ from typing import TypedDict
 import torch
 from torch.fx import Node
 
+from fxfix.graph import meta
+
 Frame = tuple[str, int, str]  # file, line number, and the code if it is known
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+).*\n?(?P<code>(?![ \t]*File ").*)')
 _FRAMEWORK = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
@@ -71,7 +73,7 @@ def location_in(frames: Iterable[Frame] | None = None) -> Location:
 
 
 def _frames_of(node: Node) -> list[Frame]:
-    found = _FRAME.finditer(node.meta.get("stack_trace") or "")
+    found = _FRAME.finditer(node.meta.get(meta.STACK_TRACE) or "")
     return [(frame["file"], int(frame["line"]), frame["code"]) for frame in found][::-1]
 
 
@@ -89,7 +91,7 @@ def _first(frames: Iterable[Frame]) -> str | None:
 
 
 def _module_of(node: Node) -> str | None:
-    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    modules = node.meta.get(meta.MODULES) or node.meta.get(meta.FORWARD_MODULES) or {}
     if not modules:
         return None
     path, kind = next(reversed(modules.values()))

@@ -24,10 +24,9 @@ from fxfix.patterns.fault import ACLNN, Call, Cure, Decline, Fault, Trigger, nam
 from fxfix.patterns.matching import MAX_STEPS, Crash, Matcher, Replacement
 from fxfix.patterns.memory import Wasteful
 from fxfix.patterns.selection import Selection
-from fxfix.report import Event
+from fxfix.report import REQUESTED, Event
 from fxfix.target import Target
 
-REQUESTED = "it is listed in fallback="
 _EAGER = frozenset({ACLNN})
 
 

@@ -163,7 +163,7 @@ class Rewriter:
         events = []
         for scope in scopes(self.gm.graph):
             culprit = next((node for node in scope if nodes.place_of(node) is not Place.GRAPH), None)
-            for node in set(nodes.calls(self.gm.graph)).intersection(scope) if culprit else ():
+            for node in filter(set(scope).__contains__, nodes.calls(self.gm.graph)) if culprit else ():
                 if nodes.is_marker(node):
                     nodes.set_place(node, Place.HOST)
                 elif culprit and nodes.place_of(node) is Place.GRAPH:

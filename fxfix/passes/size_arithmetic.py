@@ -9,7 +9,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxfix import report
-from fxfix.graph import nodes
+from fxfix.graph import meta, nodes
 from fxfix.graph.nodes import Place
 from fxfix.passes.ladder import event_for
 from fxfix.passes.protocol import Compiler
@@ -55,7 +55,7 @@ def _fold_known_floats(graph: Graph) -> None:
 def _as_floor_division(node: Node) -> None:
     def computed(function: Any, *operands: Any) -> Node:
         result = node.graph.call_function(function, operands)
-        result.meta = node.meta | {"val": function(*nodes.values_of(result)[0])}
+        result.meta = node.meta | {meta.VALUE: function(*nodes.values_of(result)[0])}
         return result
 
     dividend, divisor = node.args

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch._decomp import decomposition_table, decompositions
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 
 import fxfix
 from fxfix.simulator import ge
@@ -39,6 +40,16 @@ def test_the_mask_is_traced_as_bits_after_npu_inductor_has_put_in_its_own_kernel
     y = torch.compile(lambda x: F.dropout(x, 0.5), backend=fxfix.backend(strict=True))(x)
     monkeypatch.undo()
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+@pytest.mark.npu
+def test_a_checkpoint_keeps_its_mask_and_the_report_says_so():
+    backend, x = fxfix.backend(strict=True), torch.ones(7, 9).npu().requires_grad_()
+    y = torch.compile(lambda x: checkpoint(F.dropout, x, use_reentrant=False), backend=backend)(x)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+    assert [event.operator for event in backend.report.events if "checkpoint" in event.reason] == [
+        "aten.native_dropout.default"
+    ]
 
 
 def test_dropout_in_float64_is_not_moved_to_the_cpu():

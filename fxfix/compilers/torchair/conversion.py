@@ -35,7 +35,7 @@ from fxfix.private import private
 aten = torch.ops.aten
 MAY_BE_WRAPPED = " (with g++ and a recent CANN, plain torchair may call its kernel from within the graph)"
 _NO_CONVERTER = re.compile(
-    r"ge_converter is not implemented|Unsupported torch op|Failed to (auto.)?(generate|converter)"
+    r"ge_converter is not implemented|Unsupported torch op|Failed to (auto.)?(generate|converter)|No AscendIR"
 )
 
 

@@ -77,11 +77,13 @@ class GeCompiler(Compiler):
     def compile(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Runner:
         if self._gears:
             self._gears.pass_on(example_inputs)
-        state_defaults(gm)
+        stated = state_defaults(gm)
         with self._conversions.converters():
             compiled = self._inner(gm, list(example_inputs))
         if self._job:  # where GE is simulated, it learns the target's limits and where to say what it cannot compute
             ge.attach(compiled, (self._job.options.target or Target()).family, self._job.recorder.note)
+            for event in stated:
+                self._job.recorder.record(event)
         runner = unboxed(compiled)
         return on_traced_devices(gm, CheckedOnce(gm, runner) if symbols_in(list(example_inputs)) else runner)
 
