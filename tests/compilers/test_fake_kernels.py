@@ -96,3 +96,14 @@ def test_torch_npu_never_gets_a_fake_tensor_from_an_operator_with_no_fake_kernel
     for fake, real in zip(traced([]), without_fake_kernels(torch.randn(4, 3)), strict=True):
         assert isinstance(fake, FakeTensor)
         assert (fake.shape, fake.dtype, fake.device.type) == (real.shape, real.dtype, "npu")
+
+
+@pytest.mark.npu
+def test_a_batch_norm_outside_training_saves_what_the_cpu_does():
+    def function(x, mean, variance):
+        return torch._native_batch_norm_legit(x, None, None, mean, variance, False, 0.1, 1e-5)
+
+    inputs = [torch.randn(4, 3, 5), torch.randn(3), torch.rand(3)]
+    with pytest.raises(AssertionError, match="shape"):
+        run(function, inputs, disable=["traced_saved_statistics"])
+    assert "traced_saved_statistics" in run(function, inputs).faults

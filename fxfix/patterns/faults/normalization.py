@@ -1,6 +1,7 @@
 """Batch, instance and weight norm. In the graph an instance norm is a batch norm over a batch of one."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -54,6 +55,30 @@ BATCH_NORM_BACKWARD = Fault(
     evidence=ReadInSource("torchair, ge_converter/aten/native_batch_norm_backward.py"),
     examples=[Example(lambda x: F.instance_norm(x), lambda: [torch.randn(2, 3, 7, requires_grad=True)])],
 )
+
+
+TRACED_SAVED_STATISTICS = Fault(
+    "traced_saved_statistics",
+    trigger=Trigger.TRACING,
+    reason="outside training this batch norm saves no statistics on a CPU, but a trace for an NPU gives it some",
+    evidence=ReadInSource("PyTorch, torch/_decomp/decompositions.py"),
+    examples=[
+        Example(
+            lambda x, mean, variance: torch._native_batch_norm_legit(x, None, None, mean, variance, False, 0.1, 1e-5),
+            lambda: [torch.randn(4, 3, 5), torch.zeros(3), torch.ones(3)],
+        )
+    ],
+)
+
+
+@TRACED_SAVED_STATISTICS.cure_for(aten._native_batch_norm_legit.default)
+def batch_norm_for_inference(
+    x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, training: bool, momentum: float, eps: float
+) -> Any:
+    """Trace the operator that `F.batch_norm` becomes, which torchair converts and gives the CPU's shapes."""
+    if training:
+        return NotImplemented
+    return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps)
 
 
 def _keeps_statistics_apart(call: Call) -> bool:
