@@ -10,6 +10,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -166,7 +167,8 @@ def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], job: Job) -> R
             config.mode = job.settings["mode"]
         except ValueError as error:
             raise OptionError(f"torchair has no mode {job.settings['mode']!r}: {error}") from error
-    backend = private(package, "get_npu_backend")(compiler_config=config)
+    with warnings.catch_warnings():  # it puts a filter ahead of the user's own, for every UserWarning
+        backend = private(package, "get_npu_backend")(compiler_config=config)
     _assert_fake_kernels(name)
     settings = _settings_for(backend, job.settings)
 

@@ -1,4 +1,5 @@
 import sys
+import warnings
 
 import pytest
 import torch
@@ -43,6 +44,14 @@ def test_a_fault_of_the_users_may_have_the_name_of_a_newer_one_of_ours():
     fault = fxfix.Fault("lost_transpose", op="aten.neg", reason="a made-up fault")
     fault.cure(lambda x: 0 - x)
     assert run(lambda x: -x, [torch.ones(2)], faults=[fault]).report.events[0].reason == "a made-up fault"
+
+
+def test_the_users_warning_filters_outlast_a_compile():
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("ignore", fxfix.FallbackWarning)
+        backend = fxfix.backend(target="A2")
+        torch.compile(torch.linalg.eigvalsh, backend=backend)(torch.eye(3))
+    assert backend.report.events and fxfix.FallbackWarning not in [warning.category for warning in shown]
 
 
 def test_a_default_that_the_graph_leaves_out_is_the_operators_and_not_the_converters():
