@@ -39,7 +39,9 @@ def watch_signs(fault, monkeypatch):
                 if converter:
                     replace_converter(patch, call.op, converter)
                 else:
-                    Ladder(gm, ladder._compiler, ladder._target, ladder._selection).climb(ask=True)
+                    inner = Ladder(gm, ladder._compiler, ladder._target, ladder._selection)
+                    inner.climb(ask=True)
+                    inner.cure_by_neighbours()
                 return ladder._compiler._conversions._convert(gm, inputs)
 
         if fault in trouble.faults:

@@ -13,7 +13,7 @@ from fxfix.patterns.converted import lowers_differently, lowers_with
 from fxfix.patterns.fault import GE, Call, Example, Fault, ReadInSource, Scope, Trigger
 from fxfix.patterns.memory import hint
 from fxfix.patterns.operators import copied_argument
-from fxfix.patterns.toolkit import aten
+from fxfix.patterns.toolkit import aten, is_static
 
 _RESHAPES = (aten.view.default, aten.reshape.default)
 _TRANSPOSES = (aten.permute.default, aten.transpose.int, aten.t.default)
@@ -139,11 +139,16 @@ def _written(memory: Tensor, values: Tensor, stride: Sequence[int], offset: Any)
     return memory.flatten().scatter(0, places.flatten(), values.flatten())
 
 
+def _heeds_the_layout(x: Tensor, call: Call) -> bool:
+    """A symbolic stride or offset is one more input of the graph, and would pass for a difference."""
+    return is_static(x, *x.stride(), x.storage_offset()) and lowers_differently(call, x=x.new_empty(x.shape))
+
+
 STRIDED_READ = Fault(
     "as_strided_layout",
     op=(aten.as_strided.default, aten.as_strided_copy.default),
     when=lambda x: x.numel() > 0 and not _is_plain(x),
-    mended=lambda x, call: lowers_differently(call, x=x.new_empty(x.shape)),
+    mended=_heeds_the_layout,
     reason="GE's AsStrided reads a dense copy of its input, and not the memory that the input was traced with",
     applies=Scope(routes={GE}),
     evidence=ReadInSource("torchair, ge_converter/aten/as_strided.py"),

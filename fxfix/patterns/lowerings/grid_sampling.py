@@ -24,7 +24,9 @@ class _Neighbour(NamedTuple):
     slope: Tensor  # of the weight, against the grid
 
 
-def _coordinates(grid: Tensor, length: int, padding_mode: int, align_corners: bool) -> tuple[Tensor, Tensor]:
+def _coordinates(
+    grid: Tensor, length: int, padding_mode: int, align_corners: bool, is_forward: bool
+) -> tuple[Tensor, Tensor]:
     """Where each point lies along one axis, and the derivative of that."""
     span = length - 1 if align_corners else length
     at = (grid + 1) / 2 * span if align_corners else ((grid + 1) * span - 1) / 2
@@ -38,9 +40,9 @@ def _coordinates(grid: Tensor, length: int, padding_mode: int, align_corners: bo
         at = torch.where(is_flipped, rest.neg() + span, rest) + edge
     if padding_mode == _ZEROS:
         return at, slope
-    return at.clamp(0, length - 1).masked_fill(at != at, length - 1), slope.masked_fill(
-        (at <= 0) | (at >= length - 1), 0
-    )
+    slope, at = slope.masked_fill((at <= 0) | (at >= length - 1), 0), at.clamp(0, length - 1)
+    # Eager's forward takes NaN for the last voxel, and its backward for a place outside.
+    return at.masked_fill(at != at, length - 1) if is_forward else at, slope
 
 
 def _neighbour(place: Tensor, weight: Tensor, slope: Tensor, length: int) -> _Neighbour:
@@ -72,7 +74,7 @@ def _corners(x: Tensor, grid: Tensor, **settings: Any) -> Iterator[tuple[Tensor,
 @lowering(aten.grid_sampler_3d.default)
 def gather_corners(x: Tensor, grid: Tensor, **settings: Any) -> Tensor:
     """Add up the weighted voxels around each point."""
-    voxels, corners = pad_axis(widened(x).flatten(2), -1, 0, 1), _corners(x, grid, **settings)
+    voxels, corners = pad_axis(widened(x).flatten(2), -1, 0, 1), _corners(x, grid, is_forward=True, **settings)
     samples = total(voxels.gather(2, index) * math.prod(side.weight for side in sides) for index, sides in corners)
     return torch.unflatten(samples, 2, grid.shape[1:4]).to(x.dtype)
 
@@ -84,7 +86,7 @@ def scatter_to_corners(
     """Share each gradient among the voxels around its point, and follow their weights back to the grid."""
     voxels, grad = pad_axis(widened(x).flatten(2), -1, 0, 1), widened(grad_output).flatten(2)
     of_voxels, of_points = torch.zeros_like(voxels), []
-    for index, (w, h, d) in _corners(x, grid, **settings):
+    for index, (w, h, d) in _corners(x, grid, is_forward=False, **settings):
         of_voxels = of_voxels.scatter_add(2, index, grad * (w.weight * h.weight * d.weight))
         slopes = [w.slope * h.weight * d.weight, w.weight * h.slope * d.weight, w.weight * h.weight * d.slope]
         of_points.append((voxels.gather(2, index) * grad).sum(1, keepdim=True).unsqueeze(-1) * torch.stack(slopes, -1))

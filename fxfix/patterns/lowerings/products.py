@@ -58,6 +58,8 @@ def _differences(x1: Tensor, x2: Tensor) -> Tensor:
 
 
 def _lengths(differences: Tensor, p: float) -> Tensor:
+    if p == 0:  # unlike the norm, eager keeps a NaN
+        return differences.abs().ceil().clamp(max=1).sum(-1)
     lengths: Tensor = torch.linalg.vector_norm(differences, p, -1) if differences.shape[-1] else differences.sum(-1)
     return lengths
 
@@ -75,7 +77,10 @@ def _slopes(differences: Tensor, p: float, lengths: Tensor, grad: Tensor) -> Ten
 @lowering(aten._cdist_forward.default)
 def cdist_by_broadcast(x1: Tensor, x2: Tensor, p: float) -> Tensor:
     """Take the norm of every difference, if the points have few coordinates."""
-    return _lengths(_differences(x1, x2), p).to(x1.dtype)
+    differences = _differences(x1, x2)
+    if p == math.inf:  # eager's maximum passes over NaN here, though not in `pdist`
+        differences = differences.masked_fill(differences != differences, 0)
+    return _lengths(differences, p).to(x1.dtype)
 
 
 @lowering(aten._cdist_backward.default)

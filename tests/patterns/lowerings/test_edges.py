@@ -138,4 +138,12 @@ def test_a_point_that_is_not_finite_is_sampled_as_in_eager(mode, padding):
     grid = torch.randn(1, 3, 3, 3, 3)
     grid[0, 0], grid[0, 1] = torch.eye(3).log(), (torch.eye(3) - 0.5).sqrt() / 2
     grid[0, 2, 0], grid[0, 2, 1] = 0.1 / (1 - torch.eye(3)), (0.5 - torch.eye(3)).sqrt()
-    assert_lowerings_equal_eager("grid_sampling", sampled, [torch.randn(1, 2, 3, 4, 5), grid])
+    assert_lowerings_equal_eager(
+        "grid_sampling", sampled, [torch.randn(1, 2, 3, 4, 5).requires_grad_(), grid.requires_grad_()]
+    )
+
+
+@pytest.mark.parametrize("p", [0, 1, 2, torch.inf])
+def test_a_distance_to_a_point_that_is_not_finite(p):
+    x = torch.tensor([[1, torch.nan, 3], [torch.inf, 0, 1], [0, 0, 0.5], [torch.inf, 1, 1]])
+    assert_lowerings_equal_eager("products", lambda x: (torch.cdist(x, x[1:], p), torch.pdist(x, p)), [x])
