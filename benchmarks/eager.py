@@ -31,6 +31,8 @@ from fxfix.simulator import loader
 DTYPES = ("float32", "bfloat16", "int64", "complex64")
 # Their values are undefined, or they are about memory and not about numbers.
 NO_VALUES = ("empty", "new_empty", "resize_", "resize_as_", "jiterator", "sparse", "to_sparse")
+# The faults for whose sake products, casts and views are hooked.
+EVERYWHERE = "rank copy_rank float64 missing_dtype missing_cast integer_matmul complex_matmul_gradient channels_last"
 
 
 def chosen_samples(info, dtype, count, backward):
@@ -180,9 +182,7 @@ def main():
     sweep.add_argument("--every", type=int, default=1, metavar="N", help="try every Nth operator")
     sweep.add_argument("--backward", action="store_true", help="compare gradients too")
     timing.add_argument("--rounds", type=int, default=7)
-    timing.add_argument(
-        "--disable", nargs="+", default=["rank", "copy_rank", "float64", "missing_dtype", "integer_matmul"]
-    )
+    timing.add_argument("--disable", nargs="+", default=EVERYWHERE.split())
     for command, function in ((sweep, opinfo), (timing, host_time)):
         command.add_argument("--target", default="A2")
         command.set_defaults(function=function)

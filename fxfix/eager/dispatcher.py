@@ -16,6 +16,7 @@ from fxfix.private import private
 
 Kernel = Callable[..., Any]  # of the dispatch keys, and then the operator's arguments
 BACKEND, AUTOGRAD = "PrivateUse1", "AutogradPrivateUse1"
+_BACKEND_KEYS = DispatchKeySet(DispatchKey.PrivateUse1)
 _LAYOUT_PREFIXES = {torch.strided: "", torch.sparse_coo: "Sparse", torch._mkldnn: "Mkldnn"}  # type: ignore[attr-defined]
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
@@ -32,7 +33,7 @@ class Overrides:
         self._libraries: dict[str, torch.library.Library] = {}
         self._ops: set[OpOverload] = set()
         takes_override = "allow_override" in inspect.signature(torch.library.Library.impl).parameters
-        self._settings = {"with_keyset": True} | ({"allow_override": True} if takes_override else {})
+        self._settings = {"allow_override": True} if takes_override else {}
 
     def add(self, op: OpOverload, wrappers: Mapping[str, Callable[[Kernel], Kernel]]) -> None:
         """For each dispatch key, a function that is given the present kernel and returns the one to stand before it.
@@ -50,7 +51,9 @@ class Overrides:
             self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
         self._ops.add(op)
         for key, kernel in kernels.items():
-            self._libraries[op.namespace].impl(op, kernel, key, **self._settings)
+            # No key lies below the backend's, and handing the keys to Python is a tenth of a hook's cost.
+            function = functools.partial(kernel, _BACKEND_KEYS) if key == BACKEND else kernel
+            self._libraries[op.namespace].impl(op, function, key, with_keyset=key != BACKEND, **self._settings)
 
     def remove(self) -> None:
         while self._libraries:

@@ -2,7 +2,7 @@
 
 A Python kernel costs about as much host time as a launch. So the hooks of the operators that models call most stay off
 for as long as they could only meet a kind of tensor that the device has not held: a rare dtype, or many axes. Such a
-tensor is made by an operator that names its dtype or its shape, and those are watched.
+tensor is made by an operator that is hooked anyway, or by one of a few that are watched for it.
 """
 
 import functools
@@ -34,10 +34,13 @@ _MANY_AXES = 7
 # These have no fault of their own, and can make a rare tensor.
 _MAKERS = (
     *("view", "view.dtype", "_unsafe_view", "_reshape_alias", "unsqueeze", "unsqueeze_", "expand", "unfold", "resize_"),
-    *("view_as_complex", "empty.memory_format", "empty_like", "_to_copy", "set_.source_Storage_storage_offset"),
+    *("view_as_complex", "as_strided_", "set_.source_Storage_storage_offset"),
+    *("empty.memory_format", "empty_like", "new_empty_strided", "_to_copy"),
 )
+_NPU_MAKERS = ("npu.npu_dtype_cast", "npu._npu_dtype_cast")
 # PyTorch calls these from within every view and cast. Autograd's key sees only the program's own calls.
 _MAKERS_SEEN_FROM_ABOVE = ("as_strided", "copy_")
+_REAL = (Tensor, torch.nn.Parameter)
 # These call the operator that also returns indices, and drop those.
 _POOLS_WITHOUT_INDICES = ("max_pool1d", "max_pool2d", "max_pool3d")
 
@@ -119,9 +122,9 @@ class Hooks:
             refresh()
 
     def _watch_makers(self) -> None:
-        for op in _aten(_MAKERS):
+        for op in (*_aten(_MAKERS), *filter(None, map(kernels.find_operator, _NPU_MAKERS))):
             if op not in (self._sites or ()):
-                self._overrides.add(op, {BACKEND: functools.partial(self._hooked, Site(Form(op), {}), BACKEND)})
+                self._overrides.add(op, {BACKEND: self._watching})
         for op in _aten(_MAKERS_SEEN_FROM_ABOVE) if dispatcher.can_fetch_kernels() else ():
             self._overrides.add(op, {AUTOGRAD: functools.partial(self._hooked, Site(Form(op), {}), AUTOGRAD)})
 
@@ -135,7 +138,10 @@ class Hooks:
         with torch._C.DisableTorchFunction():
             self._notice([value for value in gc.get_objects() if issubclass(type(value), Tensor) and _is_on_npu(value)])
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _notice(self, values: Any) -> None:
+        if is_traced(values):
+            return
         with self._lock:
             self._wake([site for site in self._resting if site.screen.passes(values)])
 
@@ -150,29 +156,52 @@ class Hooks:
         keys = (AUTOGRAD,) if site.is_above_autograd else _keys(op)
         self._overrides.add(op, {key: functools.partial(self._hooked, site, key) for key in keys})
 
+    def _watching(self, kernel: Kernel) -> Kernel:
+        """For an operator with no fault and one result."""
+
+        def watch(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result, unseen = kernel(keys, *args, **kwargs), self._unseen
+            if result.ndim >= unseen.axes or result.dtype in unseen.values:
+                self._notice([result])
+            return result
+
+        dispatcher.hide_from_dynamo(watch.__code__)
+        return watch
+
     def _hooked(self, site: Site, key: str, kernel: Kernel) -> Kernel:
-        passes, places, climb = site.screen.passes, site.form.tensor_places[:3], self._climb
+        untested = functools.reduce(operator.or_, (each for each in site.screens.values() if not each.test), Screen())
+        passes, places, climb = untested.passes, site.form.tensor_places[:3], self._climb
         is_known_clean = self._ladder.is_known_clean
         site.clean.clear()  # those calls must be noticed again
 
         def refresh() -> None:
             nonlocal passes
-            passes = (site.screen | self._unseen).passes
+            passes = (untested | self._unseen).passes
 
         def hook(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
             values = (*args, *kwargs.values()) if kwargs else args
-            if passes(values) and not is_known_clean(site, values, kwargs):
+            is_suspect = passes(values)
+            if site.tests:
+                for test in site.tests.values():  # one must not read a traced tensor's sizes, which would guard them
+                    is_suspect = is_suspect or type(args[0]) not in _REAL or test(*args)
+            if is_suspect and not is_known_clean(site, values, kwargs):
                 return climb(site, key, kernel, keys, args, kwargs, None)
             try:
                 for place in places:
                     if place < len(args) and not isinstance(args[place], Tensor):
-                        return with_numbers(kernel, (keys, *args), kwargs)
-                return kernel(keys, *args, **kwargs)
+                        result = with_numbers(kernel, (keys, *args), kwargs)
+                        break
+                else:
+                    result = kernel(keys, *args, **kwargs)
             except RuntimeError as error:
                 refusal = error
+            else:
+                if self._unseen.passes(made := result if type(result) is tuple else (result,)):
+                    self._notice(made)
+                return result
             return climb(site, key, kernel, keys, args, kwargs, refusal)
 
-        for function in (hook, Screen.passes, EagerLadder.is_known_clean, signature):
+        for function in (hook, Screen.passes, EagerLadder.is_known_clean, signature, *site.tests.values()):
             dispatcher.hide_from_dynamo(function.__code__)
         self._refreshers.append(refresh)
         refresh()

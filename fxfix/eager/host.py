@@ -17,7 +17,9 @@ def can_run(form: Form, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     op = form.op
     has_generator = any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values()))  # it is the NPU's
     is_known = kernels.has_kernel(op, "CPU") or kernels.is_made_of_others(op)
-    return is_known and operators.can_run_on_cpu(op) and not has_generator
+    # Dropout's kernels on the CPU make and read a mask of booleans, where the NPU's pack it into bytes.
+    is_unpacked = operators.has_packed_mask(op) and all(getattr(arg, "dtype", None) != torch.uint8 for arg in args[1:])
+    return is_known and (operators.can_run_on_cpu(op) or is_unpacked) and not has_generator
 
 
 def _resolved(tensor: Tensor) -> Tensor:

@@ -59,6 +59,10 @@ class Site:
     screens: dict[Fault, Screen]
     is_above_autograd: bool = False
     clean: set[Hashable] = field(default_factory=set)  # signatures of the program's own calls that met no fault
+    tests: dict[Fault, Callable[..., bool]] = field(init=False)  # replaced and never changed, as any thread reads it
+
+    def __post_init__(self) -> None:
+        self.tests = {fault: screen.test for fault, screen in self.screens.items() if screen.test}
 
     @functools.cached_property
     def screen(self) -> Screen:
@@ -145,6 +149,7 @@ class EagerLadder:
         if not plan.faults:
             for fault in plan.unwanted if not self._lineage.calls else ():
                 self._record(report.NOTED, site.form, call, fault, f'left as it is; enable=["{fault.name}"] cures it')
+                site.tests = {other: test for other, test in site.tests.items() if other is not fault}  # once will do
             try:
                 if error:
                     raise error
@@ -166,7 +171,10 @@ class EagerLadder:
 
     def is_known_clean(self, site: Site, values: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """This runs at every call that passes its screen."""
-        return not vars(self._lineage) and (signature(values), *kwargs) in site.clean
+        try:
+            return not vars(self._lineage) and (signature(values), *kwargs) in site.clean
+        except TypeError:  # a traced tensor's sizes cannot be hashed
+            return False
 
     def _remember_clean(self, site: Site, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if not vars(self._lineage) and not site.screen.is_volatile:

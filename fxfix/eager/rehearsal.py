@@ -18,6 +18,7 @@ from fxfix.patterns import catalogue, memory, operators
 from fxfix.patterns.arguments import describe
 from fxfix.patterns.fault import ACLNN, Call, Decline, Trigger
 from fxfix.patterns.matching import Replacement
+from fxfix.patterns.whole_numbers import kept_whole
 from fxfix.target import Target
 
 _MAX_DECOMPOSED_CALLS = 1000
@@ -119,14 +120,15 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def rehearse(replacement: Replacement, call: Call) -> None:
-    """Raises `Decline` if the replacement declines, or would cost too much."""
+    """Raises `Decline` if the replacement declines, is not exact, or would cost too much."""
     if replacement.is_users:
         return
     job = sum(map(memory.stored_bytes, call.tensors()))
     try:
         with _faked(call.op, call.args, call.kwargs) as fakes:
             with _Measuring(job, torch.inf if replacement.cure else _MAX_DECOMPOSED_CALLS):
-                replacement.compute(*fakes)
+                with contextlib.nullcontext() if replacement.cure else kept_whole(call, *fakes):
+                    replacement.compute(*fakes)
     except Decline:
         raise
     except Exception as error:  # it may read values, which the real run has; if not, that run raises this again

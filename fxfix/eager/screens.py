@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import re
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch import Tensor
 from fxfix.internals import OpOverload
 from fxfix.patterns import dtypes, kernels
 from fxfix.patterns.fault import EVERY_OPERATOR, Fault, names_matching
+from fxfix.patterns.faults.attention import fusion_limits
 from fxfix.patterns.faults.cpu_fallback import may_run_on_cpu
 from fxfix.patterns.operators import MAX_AXES, NARROWER
 from fxfix.target import Target
@@ -21,6 +23,7 @@ COMPLEX = frozenset(dtype for dtype in dtypes.EVERY_DTYPE if dtype.is_complex)
 _INTEGRAL = frozenset(dtype for dtype in dtypes.EVERY_DTYPE - COMPLEX if not dtype.is_floating_point)
 _CHANNELS_LAST = frozenset({torch.channels_last, torch.channels_last_3d})
 _NO_LIMIT = 1 << 30
+_INERT = frozenset({type(None), int, float, bool, str, torch.device, torch.layout})
 # These allocate or copy memory. Rung 5 is built of them, and only a fault that names them concerns them.
 _PLUMBING = re.compile(
     r"aten\.(_?empty|new_empty|unsafe_empty|resize|set_|is_|_local_scalar|record_stream|_?pin_memory|_has_|_copy_from"
@@ -38,6 +41,8 @@ class Screen:
     axes: int = _NO_LIMIT
     always: bool = False
     is_volatile: bool = False  # the condition reads more than shapes and dtypes, so its answer cannot be kept
+    # Of the positional arguments. It narrows `always` for a call whose sizes are new at every step, as attention's are.
+    test: Callable[..., bool] | None = None
 
     def __or__(self, other: "Screen") -> "Screen":
         either = (self.always or other.always, self.is_volatile or other.is_volatile)
@@ -48,10 +53,12 @@ class Screen:
         if self.always:
             return True
         for value in arguments:
+            if (kind := type(value)) in _INERT:
+                continue
             if isinstance(value, Tensor):
                 if value.dtype in self.values or value.ndim >= self.axes:
                     return True
-            elif (kind := type(value)) is list:
+            elif kind is list:
                 if value and (len(value) >= self.axes if type(value[0]) is int else self.passes(value)):
                     return True
             elif kind is torch.dtype or kind is torch.memory_format:
@@ -103,6 +110,28 @@ def _missing_dtype(op: OpOverload, target: Target) -> Screen | None:
     return None if str(op) in COPIES else _of(dtypes.refused_dtypes(op, target))
 
 
+def _tested(test: Callable[..., bool]) -> Callable[[OpOverload, Target], Screen | None]:
+    """`test` names an operator's first arguments. It must call no Python function, as dynamo would compile that."""
+    names = list(inspect.signature(test).parameters)[:-1]
+
+    def screen(op: OpOverload, target: Target) -> Screen:
+        fits = names == [argument.name for argument in op._schema.arguments[: len(names)]]
+        return Screen(always=True, test=test) if fits else _EVERY_CALL
+
+    return screen
+
+
+def _may_be_too_large(
+    query: Tensor, key: Tensor, value: Tensor, head_num: int, input_layout: str, pse: Any = None, *rest: Any
+) -> bool:
+    return pse is not None or head_num > fusion_limits._MAX_HEADS or query.shape[-1:] > (fusion_limits._MAX_WIDTH,)
+
+
+def _attention_size(op: OpOverload, target: Target) -> Screen | None:
+    lacks_kernel = target.family in fusion_limits._WITHOUT_THE_KERNEL
+    return _EVERY_CALL if lacks_kernel else _tested(_may_be_too_large)(op, target)
+
+
 # By the fault's name. None: no call of this operator meets it.
 _SCREENS: dict[str, Callable[[OpOverload, Target], Screen | None]] = {
     "rank": _rank,
@@ -119,6 +148,20 @@ _SCREENS: dict[str, Callable[[OpOverload, Target], Screen | None]] = {
     "integer_sort": lambda op, target: _of(_INTEGRAL),
     "complex_indexing": lambda op, target: _of(COMPLEX),
     "complex_magnitude": lambda op, target: _of(COMPLEX),
+    "attention_broadcast": _tested(
+        lambda query, key, value, *rest: query.shape[:1] != key.shape[:1] or key.shape[:2] != value.shape[:2]
+    ),
+    "attention_strides": _tested(lambda query, *rest: not query.is_contiguous()),
+    "attention_mask_broadcast": _tested(
+        lambda query, key, value, head_num, input_layout, pse=None, padding_mask=None, atten_mask=None, *rest: (
+            atten_mask is not None
+        )
+    ),
+    "attention_value_width": _tested(lambda query, key, value, *rest: value.shape[-1:] > key.shape[-1:]),
+    "attention_size": _attention_size,
+    "attention_grouped_queries": _tested(
+        lambda query, key, value, head_num, input_layout, *rest: input_layout != "BNSD" or key.shape[1:2] != (head_num,)
+    ),
     "host_read": lambda op, target: dataclasses.replace(_EVERY_CALL, is_volatile=True),
     "internal_format": lambda op, target: dataclasses.replace(_EVERY_CALL, is_volatile=True),
 }

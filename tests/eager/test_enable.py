@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._mode_utils import no_dispatch
 
 import fxfix
@@ -162,6 +163,12 @@ class TestHooks:
         )
         assert [event.operator for event in cures.report.events] == ["aten.fmax.default"]
 
+    def test_symbolic_sizes_pass_a_hook(self, cures):
+        mode = FakeTensorMode(shape_env=ShapeEnv())
+        x = mode.from_tensor(npu(2, 3, 5, 8), static_shapes=False)
+        with mode:
+            assert F.scaled_dot_product_attention(x, x, x).dim() == 4 and not cures.report.events
+
     def test_the_cpu_is_the_last_rung_and_warns_once(self, cures):
         x = torch.tensor([1e-3, -0.5], dtype=torch.float64)
         on_npu = x.npu()
@@ -243,6 +250,33 @@ def test_a_busy_operator_has_no_hook_until_a_tensor_that_needs_it_appears(monkey
         disable=["rank", "float64", "missing_dtype", "complex_indexing", "unfold_backward_negative_axis"],
     ):
         assert not any(map(is_hooked, plain))
+
+
+def test_a_rare_result_of_ordinary_operands_is_noticed(monkeypatch):
+    def squared(x):
+        return (torch.complex(x, x) @ torch.polar(x, x)).real
+
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: 0)
+    monkeypatch.setattr(gc, "get_objects", list)
+    with fxfix.enable() as cures:
+        x = npu(3, 3).requires_grad_()
+        squared(x).sum().backward()
+        deep = x.detach().new_empty_strided([1] * 9, [1] * 9)
+        assert (deep * 2).dim() == 9
+    on_cpu = x.detach().cpu().requires_grad_()
+    torch.testing.assert_close(x.grad.cpu(), torch.autograd.grad(squared(on_cpu).sum(), on_cpu)[0])
+    assert {"complex_matmul_gradient", "rank"} <= met(cures)
+
+
+def test_a_decoding_step_is_matched_against_no_fault(monkeypatch):
+    def attend(length):
+        return F.scaled_dot_product_attention(npu(1, 4, 1, 8), *[npu(1, 2, length, 8)] * 2, enable_gqa=True)
+
+    with fxfix.enable() as cures:
+        attend(2)
+        monkeypatch.setattr(matching.Matcher, "holds", lambda self, fault, call: pytest.fail(f"{fault} was matched"))
+        attend(3)
+    assert [(event.kind, event.fault) for event in cures.report.events] == [("noted", "attention_grouped_queries")]
 
 
 def test_a_fault_of_ones_own_is_cured_and_its_mistakes_are_named():

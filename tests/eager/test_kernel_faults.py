@@ -10,7 +10,7 @@ from fxfix.limits import aclnn, operators
 from fxfix.numerics import assert_same, compare
 from fxfix.patterns import catalogue, matching
 from fxfix.patterns.fault import ACLNN, Trigger
-from fxfix.patterns.faults import copies, result_dtypes
+from fxfix.patterns.faults import copies
 from fxfix.tools.selftest import row_run
 
 pytestmark = pytest.mark.npu
@@ -60,11 +60,18 @@ def test_each_row_that_a_kernel_refuses_is_cured(step):
     names = [name for name in operators.names() if operators.refused(name, "A2")][::step]
     rows = row_run.try_operators(names, str(TARGET), True)
     assert sum(row.cured == "right" for row in rows) > 400 // step
-    left = {(row.operator, row.dtype, row.cured) for row in rows if row.cure_failed or row.corrections}
-    # The limits that docs/eager.md states.
-    raising = {("aten.native_dropout.default", dtype, "error") for dtype in ("float64", "complex64", "complex128")}
-    differing = {(f"aten.{op}.default", "uint8", "wrong") for op in ("upsample_bilinear2d", "smooth_l1_loss_backward")}
-    assert left <= raising | differing
+    assert not [(row.operator, row.dtype, row.cured) for row in rows if row.cure_failed or row.corrections]
+
+
+def test_what_no_replacement_computes_exactly_runs_on_the_cpu():
+    image, ones = torch.randint(256, (1, 2, 5, 5), dtype=torch.uint8), torch.ones(64, dtype=torch.float64).npu()
+    with fxfix.enable() as cures, pytest.warns(fxfix.FallbackWarning):
+        resized = F.interpolate(image.npu(), (7, 9), mode="bilinear")
+        dropped = F.dropout(ones.requires_grad_(), 0.5)
+        dropped.backward(ones)
+    assert torch.equal(resized.cpu(), F.interpolate(image, (7, 9), mode="bilinear"))
+    assert set(dropped.tolist()) == {0, 2} and ones.grad.tolist() == dropped.tolist()
+    assert [event.kind for event in cures.report.events] == ["cpu"] * 3 and "fractions" in cures.report.events[0].action
 
 
 def test_a_fake_kernel_in_the_table_of_decompositions_is_not_run(monkeypatch):
@@ -154,7 +161,7 @@ def test_formats_windows_and_many_axes():
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
 def test_a_max_pool_keeps_its_kernels_unless_its_indices_are_read(simulation, is_compiled):
     def values(x):
-        return F.max_pool2d(x, 2), F.max_pool1d(x[0], 4)
+        return F.max_pool2d(x, 3, 2), F.max_pool1d(x[0], 4)
 
     def unpooled(x):
         pooled, places = F.max_pool2d(x, 3, 2, return_indices=True)
@@ -164,11 +171,10 @@ def test_a_max_pool_keeps_its_kernels_unless_its_indices_are_read(simulation, is
         return run(function, inputs, compiler="eager").faults if is_compiled else cured([(function, inputs)])
 
     inputs = [torch.randn(2, 3, 5, 5, requires_grad=True)]
-    result_dtypes._with_true_indices.clear()  # other tests' pools may look like these
-    with simulation.watch() as watch:
+    assert fails_plain(unpooled, inputs) and "max_pool_mask" in faults(unpooled)
+    with simulation.watch() as watch:  # the first pool looks like that one
         assert not faults(values)
     assert watch.kernels["aclnnMaxPool2dWithMask"] == watch.kernels["aclnnMaxPool2dWithMaskBackward"] == 2
-    assert fails_plain(unpooled, inputs) and "max_pool_mask" in faults(unpooled)
 
 
 def test_a_pool_traced_under_enable_keeps_its_gradient_afterwards():

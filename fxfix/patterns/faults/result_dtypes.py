@@ -1,6 +1,6 @@
 """Results that torch_npu gives in another dtype than PyTorch, or in another form."""
 
-import math
+import weakref
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxfix.internals import FakeTensor, FakeTensorMode
 from fxfix.patterns import dtypes
 from fxfix.patterns.calls import call_with
-from fxfix.patterns.fault import ACLNN, Call, Decline, Example, Fault, ReadInSource, Scope
+from fxfix.patterns.fault import ACLNN, GE, Call, Decline, Example, Fault, ReadInSource, Scope
 from fxfix.patterns.lowerings.max_pooling import pool_by_axis, scatter_to_indices
 from fxfix.patterns.toolkit import aten, is_static
 
@@ -111,25 +112,29 @@ def kaiser_by_formula(window_length: int, dtype: torch.dtype | None, device: Any
 
 
 _POOL, _POOL_BACKWARD = aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default
-# A backward graph is told that every pool's indices are int64, and is compiled after its forward graph. So the windows
-# of the pools whose indices were made true are kept. One that only looks like them is slower, and still right.
-_with_true_indices: set[Hashable] = set()
+# A backward graph is told that every pool's indices are int64. It is compiled after its forward graph, with the same
+# fake mode. So for each mode this says, by window, whether all such pools kept the kernel's mask. Any other backward is
+# cured, which is right for either kind of indices.
+_keeps_mask: "weakref.WeakKeyDictionary[FakeTensorMode, dict[Hashable, bool]]" = weakref.WeakKeyDictionary()
 
 
-def _window(x: Tensor, kernel_size: list[int], stride: list[int]) -> Hashable:
-    sizes = (*kernel_size, *stride)
-    return (x.dtype, x.dim(), tuple(map(int, sizes)) if is_static(*sizes) else math.inf)
+def _pools_of_trace(call: Call) -> dict[Hashable, bool]:
+    fake = next((tensor for tensor in call.tensors() if isinstance(tensor, FakeTensor)), None)
+    return {} if fake is None else _keeps_mask.setdefault(fake.fake_mode, {})
 
 
 def _meets_mask(call: Call, x: Tensor, kernel_size: list[int], stride: list[int], **rest: Any) -> bool:
-    if call.op is _POOL:
-        return call.used[1] and MAX_POOL_MASK.name not in call.made_by
+    is_read = call.op is _POOL and call.used[1] and MAX_POOL_MASK.name not in call.made_by
     if not call.graph_routes:
-        return bool(rest["indices"].dtype == torch.int64)
-    is_fresh = bool(call.made_by & {MAX_POOL_MASK.name, "max_pool_indices"})  # from the kernel, a moment ago
-    return not is_fresh and not _with_true_indices.isdisjoint(
-        {_window(x, kernel_size, stride), (x.dtype, x.dim(), math.inf)}
-    )
+        return is_read if call.op is _POOL else bool(rest["indices"].dtype == torch.int64)
+    if call.made_by & {MAX_POOL_MASK.name, "max_pool_indices"}:  # they pool again, for the backward kernel alone
+        return is_read
+    sizes, pools = (*kernel_size, *stride), _pools_of_trace(call)
+    window = (x.dtype, x.dim(), tuple(map(int, sizes)) if is_static(*sizes) else None)
+    if call.op is not _POOL:
+        return not pools.get(window, GE in call.graph_routes)  # `max_pool_indices` is for a pool that GE computed
+    pools[window] = pools.get(window, True) and not is_read
+    return is_read
 
 
 MAX_POOL_MASK: Fault = Fault(
@@ -151,12 +156,7 @@ MAX_POOL_MASK: Fault = Fault(
 )
 
 
-@MAX_POOL_MASK.cure_for(_POOL, name="window_maxima")
-def pool_with_true_indices(x: Tensor, call: Call, **geometry: Any) -> tuple[Tensor, Tensor]:
-    """Find each window's maximum and its place, one axis at a time."""
-    if call.graph_routes:
-        _with_true_indices.add(_window(x, geometry["kernel_size"], geometry["stride"]))
-    return pool_by_axis(x, **geometry)
+MAX_POOL_MASK.cure_for(_POOL, name="window_maxima")(pool_by_axis)
 
 
 @MAX_POOL_MASK.cure_for(_POOL_BACKWARD)

@@ -1,0 +1,40 @@
+"""PyTorch's decompositions are written for fractions. Its integer kernels round and wrap at each step instead."""
+
+import contextlib
+from typing import Any
+
+from torch import Tensor
+
+from fxfix.internals import TorchDispatchMode, tree_leaves
+from fxfix.patterns import dtypes
+from fxfix.patterns.arguments import by_name
+from fxfix.patterns.fault import Call, Decline
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+class _KeepingWhole(TorchDispatchMode):
+    """Fractions that do not come from the operands, such as the places that a resize reads, are harmless."""
+
+    def __init__(self, operands: list[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._derived = {id(tensor): tensor for tensor in operands}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if any(id(leaf) in self._derived for leaf in tree_leaves((args, kwargs))):
+            for tensor in (leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
+                if not _is_whole(tensor):
+                    raise Decline("it takes the integers through fractions, and so rounds otherwise than their kernel")
+                self._derived[id(tensor)] = tensor
+        return result
+
+
+def kept_whole(call: Call, args: Any, kwargs: Any) -> "contextlib.AbstractContextManager[Any]":
+    """Around a decomposition of `call` on these arguments. It declines if integers come back by way of fractions."""
+    operands = dtypes.operands(by_name(call.op, args, kwargs))
+    result = next(iter(tree_leaves(call.result)), None)
+    stays_whole = all(map(_is_whole, operands)) and getattr(result, "dtype", None) in {x.dtype for x in operands}
+    return _KeepingWhole(operands) if stays_whole else contextlib.nullcontext()
