@@ -143,7 +143,8 @@ To try your own configuration, run [`fxfix check hf:ORG/NAME`](check.md).
 
 ## What was run
 
-`python -m benchmarks.architectures` writes this page. It ran on {conditions()}.{diffusers}{versions}
+`python -m benchmarks.architectures` writes this page, after `scripts/setup benchmarks`.
+It ran on {conditions()}.{diffusers}{versions}
 
 - There are {len(names)} architectures: each folder of `transformers.models` that has an auto class, and \
 {len(tiny_diffusers.ARCHITECTURES)} classes of
@@ -184,7 +185,7 @@ def main() -> int:
     if unknown := [name for name in arguments.names if name not in known]:
         parser.error(f"{unknown[0]!r} is no folder of transformers.models, nor in benchmarks/tiny_diffusers.py")
     if not importlib.util.find_spec("diffusers"):
-        print("diffusers is not installed, so its architectures are not tried.", file=sys.stderr)
+        print("diffusers' architectures are not tried: `scripts/setup benchmarks` installs it.", file=sys.stderr)
     sweep = Sweep(arguments, build)
     sweep.run(lambda: [run_stage(sweep, sweep.share(known), STAGES[stage]) for stage in arguments.stage or STAGES])
     if not arguments.names:

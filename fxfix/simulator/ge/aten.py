@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
+from fxfix.graph import meta
 from fxfix.internals import FakeTensorMode, tree_map, tree_map_only
 from fxfix.simulator.ge.chip import Chip, plain_cpu
 from fxfix.simulator.values.common import wide
@@ -44,12 +45,16 @@ class OnCpu(Interpreter):
         result = super().run_node(n)
         if n.op in ("placeholder", "get_attr"):
             return self._chip.on_host(result)
-        if n.target is aten.native_dropout.default and "val" in n.meta and n.meta["val"][1].dtype == torch.uint8:
+        if (
+            n.target is aten.native_dropout.default
+            and meta.VALUE in n.meta
+            and n.meta[meta.VALUE][1].dtype == torch.uint8
+        ):
             return result[0], packed(result[1])
-        if n.target in _NORMS and "val" in n.meta:
+        if n.target in _NORMS and meta.VALUE in n.meta:
             return [
                 t if t is None or like is None else t.to(like.dtype)
-                for t, like in zip(result, n.meta["val"], strict=True)
+                for t, like in zip(result, n.meta[meta.VALUE], strict=True)
             ]
         return result
 

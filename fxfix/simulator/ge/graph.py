@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from fxfix.graph import meta
 from fxfix.graph.source import source_line
 from fxfix.internals import tree_leaves
 from fxfix.simulator.ge.parting import Parting
@@ -37,7 +38,7 @@ class Graph:
     @cached_property
     def is_on_npu(self) -> bool:
         """If not, its CPU tensors stand for those of whichever chip is asked for."""
-        values = tree_leaves([self.example_inputs, *(node.meta.get("val") for node in self.fx.graph.nodes)])
+        values = tree_leaves([self.example_inputs, *(node.meta.get(meta.VALUE) for node in self.fx.graph.nodes)])
         return any(isinstance(value, Tensor) and value.device.type == "npu" for value in values)
 
     def source_of(self, kernel: Kernel) -> str | None:

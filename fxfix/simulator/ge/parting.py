@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from fxfix.graph import meta
 from fxfix.graph.source import source_line
 from fxfix.internals import tree_leaves, tree_map_only
 from fxfix.simulator.ge.aten import OnCpu
@@ -80,7 +81,7 @@ class _Comparison(OnCpu):
             if not from_ge:
                 raise _Parted(None) from None
             found = [from_ge.get(index, (None, None))[1] for index in range(max(from_ge) + 1)]
-            return found if isinstance(n.meta.get("val"), list | tuple) else found[0]
+            return found if isinstance(n.meta.get(meta.VALUE), list | tuple) else found[0]
         results = tree_leaves(value)
         for index, (ge_type, actual) in from_ge.items():
             expected = results[index] if index < len(results) else None
@@ -127,7 +128,7 @@ def _is_compared(node: Node, index: int) -> bool:
     readers = [user for user in node.users if user.target is operator.getitem and user.args[1] == index]
     if name.startswith("aten.max_pool2d_with_indices.") and index:  # a training graph saves them, and never reads them
         return any(user.op != "output" for reader in readers for user in reader.users) or not _is_training(node)
-    return not isinstance(node.meta.get("val"), list | tuple) or any(reader.users for reader in readers)
+    return not isinstance(node.meta.get(meta.VALUE), list | tuple) or any(reader.users for reader in readers)
 
 
 def _is_training(node: Node) -> bool:
