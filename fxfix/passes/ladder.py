@@ -191,7 +191,7 @@ class Ladder:
         for replacement in self._matcher.replacements(call, trouble.faults, self._may_be_refused(lineage)):
             made_by = below.faults | ({replacement.fault.name} if replacement.fault else set())
             try:
-                gm = traced(replacement, node, self._compiler.holds_values_only and not lineage.outside)
+                gm = traced(replacement, node, call, self._compiler.holds_values_only and not lineage.outside)
                 action = _described(replacement, gm)
                 further = self._settle(gm, dataclasses.replace(below, faults=made_by), replacement.cure)
             except Decline as decline:

@@ -1,5 +1,6 @@
 """Trace one replacement for one node, and hold it to what every replacement must meet."""
 
+import contextlib
 import operator
 from typing import Any
 
@@ -9,17 +10,23 @@ from fxfix.graph import layout, nodes
 from fxfix.graph.tracing import results_of, trace
 from fxfix.graph.uses import must_stay_a_view
 from fxfix.patterns import memory
-from fxfix.patterns.fault import Decline, operator_name
+from fxfix.patterns.fault import Call, Decline, operator_name
 from fxfix.patterns.lowerings.prims import prims_to_aten
 from fxfix.patterns.matching import Replacement
+from fxfix.patterns.whole_numbers import kept_whole
 
 _MAX_DECOMPOSED_NODES = 1000
 
 
-def traced(replacement: Replacement, node: Node, values_only: bool) -> GraphModule:
+def traced(replacement: Replacement, node: Node, call: Call, values_only: bool) -> GraphModule:
     """A graph that can stand for the node. Raises `Decline` if this replacement gives none."""
+
+    def compute(args: Any, kwargs: Any) -> Any:
+        with contextlib.nullcontext() if replacement.cure else kept_whole(call, args, kwargs):
+            return replacement.compute(args, kwargs)
+
     try:
-        gm = trace(replacement.compute, node, must_stay_a_view(node), prims_to_aten(), keep_flags=not values_only)
+        gm = trace(compute, node, must_stay_a_view(node), prims_to_aten(), keep_flags=not values_only)
     except Exception as error:
         failure = replacement.failure(error, node.target)
         if failure is error:

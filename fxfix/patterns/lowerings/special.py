@@ -128,15 +128,20 @@ def _second_kind(n: Tensor, x: Tensor) -> Tensor:
     return torch.where((x < 0) & (n % 2 == 1), -value, value)
 
 
+def _chebyshev(kind: str, n: Tensor, x: Tensor) -> Tensor:
+    if kind == "t":
+        value = torch.where(x.abs() <= 1, (n * x.abs().acos()).cos(), (n * x.abs().acosh()).cosh())
+        return torch.where((x < 0) & (n % 2 == 1), -value, value)
+    value = _second_kind(n, x)
+    return value if kind == "u" else value + _second_kind(n - 1, x) * (1 if kind == "w" else -1)
+
+
 @lowering(*(f"aten.special_{s}chebyshev_polynomial_{kind}.default" for s in ("", "shifted_") for kind in "tuvw"))
 def chebyshev_by_angle(x: Tensor, n: Tensor, call: Call) -> Tensor:
     """The closed form: circular functions between -1 and 1, and hyperbolic ones outside."""
     name, (x, n) = call.op.name(), (widened(value.to(call.result.dtype)) for value in (x, n))
     x, n = 2 * x - 1 if "shifted" in name else x, n.trunc()
-    if name.endswith("t"):
-        value = torch.where(x.abs() <= 1, (n * x.abs().acos()).cos(), (n * x.abs().acosh()).cosh())
-        value = torch.where((x < 0) & (n % 2 == 1), -value, value)
-    else:
-        value = _second_kind(n, x)
-        value = value if name.endswith("u") else value + _second_kind(n - 1, x) * (1 if name.endswith("w") else -1)
+    # Eager's recurrence subtracts one infinity from another, two steps after it has overflowed.
+    has_overflowed = _chebyshev(name[-1], n - 2, x).isinf() & (n > 2)
+    value = _chebyshev(name[-1], n, x).masked_fill(has_overflowed, math.nan)
     return value.masked_fill(n == 0, 1).masked_fill(n < 0, 0).to(call.result.dtype)
