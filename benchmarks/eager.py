@@ -157,7 +157,7 @@ def host_time(arguments):
             times.append(time.process_time() - start)
         return statistics.median(times)
 
-    ways = {"plain": None, "enable()": {}, "every hook on": {"enable": ["rank"]}}
+    ways = {"plain": None, "enable()": {}, "every hook on": {"enable": ["rank", "complex_matmul_gradient"]}}
     ways |= {f"disable={arguments.disable}": {"disable": arguments.disable}}
     gc.disable()  # a collection would fall on one way alone
     seconds = collections.defaultdict(list)

@@ -86,10 +86,10 @@ class Hooks:
                     self._ladder.site(form) for name in torch._C._dispatch_get_all_op_names() if (form := _form(name))
                 )
                 self._sites = {site.form.op: site for site in sites if site.screens}
-            self._resting = [site for site in self._sites.values() if self._may_rest(site)]
-            self._resting += self._sites_above_autograd()
+            every = [*self._sites.values(), *self._sites_above_autograd()]
+            self._resting = list(filter(self._may_rest, every))
             self._update_unseen()
-            for site in self._sites.values():
+            for site in every:
                 if site not in self._resting:
                     self._hook(site)
             if self._resting:
@@ -114,7 +114,7 @@ class Hooks:
         screen = site.screen
         is_forced = any(map(self._ladder.matcher.selection.is_forced, site.screens))
         is_rare = not screen.always and screen.values.isdisjoint(_ORDINARY) and screen.axes >= _MANY_AXES
-        return is_rare and not is_forced and bool(_BUSY.match(str(site.form.op)))
+        return not is_forced and (site.is_above_autograd or is_rare and bool(_BUSY.match(str(site.form.op))))
 
     def _update_unseen(self) -> None:
         self._unseen = functools.reduce(operator.or_, (site.screen for site in self._resting), Screen())

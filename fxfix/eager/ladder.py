@@ -5,38 +5,32 @@ import dataclasses
 import functools
 import itertools
 import operator
-import os
 import re
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxfix import report
 from fxfix.eager import host
+from fxfix.eager.events import Events
 from fxfix.eager.forms import Form
 from fxfix.eager.rehearsal import EagerCall, conformed, rehearse
 from fxfix.eager.screens import COPIES, Screen, reaches_a_kernel, screen_for, signature
-from fxfix.errors import CureError, StrictError
+from fxfix.errors import CureError
 from fxfix.failures import must_pass_through
-from fxfix.graph.source import Frame, Location, location_in
 from fxfix.internals import DispatchKey, tree_leaves
-from fxfix.patterns.arguments import describe_arguments
 from fxfix.patterns.fault import ACLNN, EVERY_OPERATOR, Decline, Fault, operator_name
 from fxfix.patterns.faults import internal_formats
 from fxfix.patterns.faults.cpu_fallback import CPU_FALLBACK
 from fxfix.patterns.faults.internal_formats import INTERNAL_FORMAT
 from fxfix.patterns.faults.missing_dtype import MISSING_DTYPE, is_refusal
 from fxfix.patterns.matching import MAX_STEPS, Crash, Matcher, Replacement
-from fxfix.report import Event, Recorder
+from fxfix.report import Recorder
 
 _MAX_PLANS, _MAX_CLEAN = 2048, 256  # in all, and for each operator
-_HOOKS_FILE = os.path.join(os.path.dirname(__file__), "hooks.py")
 # Their second result is in a form of torch_npu's own, for the backward kernel alone.
 _OWN_SECOND_RESULT = ("aten::native_dropout", "aten::log_sigmoid_forward")
 _OWN_LAYOUT = ("aten::scaled_dot_product_attention",)  # a cure gives the CPU's, which its fake kernel does not know
@@ -92,10 +86,9 @@ class _Lineage(threading.local):
 
 class EagerLadder:
     def __init__(self, matcher: Matcher, recorder: Recorder, strict: bool) -> None:
-        self.matcher, self._recorder, self._strict = matcher, recorder, strict
+        self.matcher, self._events, self._strict = matcher, Events(recorder), strict
         self._lineage = _Lineage()
         self._plans: dict[Hashable, _Plan] = {}
-        self._events: dict[Hashable, Event] = {}
 
     @functools.cached_property
     def _named_operators(self) -> frozenset[str]:
@@ -148,7 +141,7 @@ class EagerLadder:
         plan = self._plan(site, call, key)
         if not plan.faults:
             for fault in plan.unwanted if not self._lineage.calls else ():
-                self._record(report.NOTED, site.form, call, fault, f'left as it is; enable=["{fault.name}"] cures it')
+                self._events.noted(site.form, call, fault)
                 site.tests = {other: test for other, test in site.tests.items() if other is not fault}  # once will do
             try:
                 if error:
@@ -260,7 +253,7 @@ class EagerLadder:
             if lineage.calls:
                 further[fault.name] = None
             else:
-                self._record_replacement(form, call, fault, replacement, plan, further)
+                self._events.replaced(form, call, fault, replacement, plan.declined, further)
             return form.write(result, args, kwargs)
         return self._give_up(form, call, plan, args, kwargs, native)
 
@@ -298,58 +291,13 @@ class EagerLadder:
             raise Decline(f"it needs {operator_name(call.op)}, but {fault.reason}")
         is_fallback = plan.faults == [CPU_FALLBACK]
         is_on_cpu = is_fallback or (host.can_run(form, args, kwargs) and not _is_transfer(call))
-        kind, action = (report.CPU, "runs on the CPU.") if is_on_cpu else (report.OUTSIDE, "runs as it is, uncured.")
-        event = self._event(kind, form, call, fault, action + _tried(plan.declined))
-        if self._strict and call.is_valid:
-            self._recorder.record(event)
-            raise StrictError(f"strict=True, but this call has no cure on the NPU.\n{event}")
-        if not is_on_cpu or is_fallback:
-            self._recorder.record(event, warn=True)
+        is_refused = self._strict and call.is_valid
+        if is_refused or is_fallback or not is_on_cpu:
+            self._events.uncured(form, call, fault, plan.declined, is_on_cpu, is_refused)
             return native()
         result = host.run_on_cpu(form, form.without_numbers(args), kwargs)  # first: a mistake in it is no news of ours
-        self._recorder.record(event, warn=True)
+        self._events.uncured(form, call, fault, plan.declined, is_on_cpu, is_refused)
         return result
-
-    def _record_replacement(
-        self, form: Form, call: EagerCall, fault: Fault, replacement: Replacement, plan: _Plan, further: Iterable[str]
-    ) -> None:
-        cure = replacement.cure
-        action = f"{cure.name}. {cure.summary}".strip() if cure else "PyTorch's decomposition."
-        action += f" Then cured {', '.join(further)}." if further else ""
-        action += _tried(text for text, crashed in list(plan.declined.items()) if crashed)
-        event = self._event(
-            report.CURED if replacement.fault else report.DECOMPOSED, form, call, fault, action, replacement
-        )
-        self._recorder.record(event)
-
-    def _record(self, kind: str, form: Form, call: EagerCall, fault: Fault, action: str) -> None:
-        self._recorder.record(self._event(kind, form, call, fault, action))
-
-    def _event(
-        self, kind: str, form: Form, call: EagerCall, fault: Fault, action: str, used: Replacement | None = None
-    ) -> Event:
-        """One for each cure and line, with the values of its first call, so that new shapes do not grow the report."""
-        cure, location = used.cure.name if used and used.cure else None, _location()
-        key = (kind, form.op, fault.name, cure, *location.values())
-        if key not in self._events:
-            values = describe_arguments(call.op, call.args, call.kwargs)
-            names: dict[str, Any] = {"fault": fault.name, "cure": cure, **location}
-            self._events[key] = Event(kind, operator_name(call.op), fault.reason, action, values, **names)
-        return self._events[key]
-
-
-def _location() -> Location:
-    """Of the outermost hooked call. What lies beneath it is torch_npu's doing, or the simulator's."""
-    frames: list[Frame] = []
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        frames = [] if frame.f_code.co_filename == _HOOKS_FILE else frames
-        frames.append((frame.f_code.co_filename, frame.f_lineno, ""))
-        frame = frame.f_back
-    location, node = location_in(frames), torch._C._current_autograd_node()
-    if node and not location["source"]:  # autograd's thread has no frame of the user's
-        location["source"] = f"the backward pass, in {node.name()}"
-    return location
 
 
 def _is_transfer(call: EagerCall) -> bool:
@@ -361,7 +309,3 @@ def _is_transfer(call: EagerCall) -> bool:
         into, source = call.args[:2]
         return not isinstance(source, Tensor) or into.dtype == source.dtype or into.device.type != source.device.type
     return False
-
-
-def _tried(declined: Iterable[str]) -> str:
-    return f" Tried {listed}." if (listed := "; ".join(list(declined))) else ""

@@ -266,6 +266,8 @@ def test_a_rare_result_of_ordinary_operands_is_noticed(monkeypatch):
     on_cpu = x.detach().cpu().requires_grad_()
     torch.testing.assert_close(x.grad.cpu(), torch.autograd.grad(squared(on_cpu).sum(), on_cpu)[0])
     assert {"complex_matmul_gradient", "rank"} <= met(cures)
+    with fxfix.enable(enable=["complex_matmul_gradient"]):  # nothing would notice these
+        assert ((x * 1j) @ (x * 1j)).requires_grad
 
 
 def test_a_decoding_step_is_matched_against_no_fault(monkeypatch):

@@ -239,6 +239,46 @@ def test_with_no_cures_the_reports_fail_as_reported(folder):
     assert "fxfix cured nothing" in (folder / "report.html").read_text()
 
 
+# NPU inductor's generator needs triton-ascend. These graphs need no generated kernel, so PyTorch's wrapper will do.
+INDUCTOR = """
+    import fxfix
+    fxfix.simulate("A2")  # and not --simulate, which keeps graphs from inductor
+
+    import torch
+    import torch_npu._inductor
+    from torch._inductor import scheduler
+    from torch._inductor.codegen import common, triton, wrapper
+    from torch._inductor.graph import GraphLowering
+
+    common.register_backend_for_device("npu", triton.TritonScheduling, wrapper.PythonWrapperCodegen)
+    scheduler.has_triton = lambda: True
+    generated, passed = [], []
+    GraphLowering.save_output_code = staticmethod(generated.append)
+
+    def model(x, double):
+        return torch.mm(x, x), torch.mm(double, double)
+
+    own = {"post_grad_custom_post_pass": passed.append}
+    for settings, size in ({}, 4), ({"backend": "inductor", "options": own}, 5):
+        torch._dynamo.reset()
+        inputs = torch.randn(size, size), torch.randn(size, size, dtype=torch.float64)
+        results = torch.compile(model, **settings)(*(x.npu() for x in inputs))
+        torch.testing.assert_close([result.cpu() for result in results], model(*inputs))
+    assert passed and sum("extern_kernels.mm" in code for code in generated) == 2, generated
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.npu
+def test_a_program_that_names_inductor_has_fxfix_in_front_of_it(folder, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    write(folder / "main.py", INDUCTOR)
+    done = run("--report", "report.json", "main.py")
+    assert done.returncode == 0, done.stderr
+    events = report_in(folder)["events"]
+    assert [(event["kind"], event["fault"]) for event in events if event["graph"]] == [("cpu", "float64")] * 2
+
+
 WORKERS = """
     import multiprocessing, os, signal, torch
 

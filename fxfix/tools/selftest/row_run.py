@@ -22,6 +22,7 @@ from fxfix.tools.selftest import samples
 from fxfix.tools.selftest.rows import REFUSED, TAKEN, Row
 
 _ON_A_CHIP = 1e-4  # it sums in another order than the CPU
+_Trial = Callable[[], str | None]
 
 
 def try_operators(names: Sequence[str], target: str, is_simulated: bool) -> list[Row]:
@@ -33,16 +34,17 @@ def try_operators(names: Sequence[str], target: str, is_simulated: bool) -> list
     family = str(Target(target).family)
     known = [name for name in names if kernels.find_operator(name)]
     cases = [(name, dtype) for name in known for dtype in sorted(operators.valid_dtypes(name))]
-    rows = [row for name, dtype in cases if (row := _plain(name, dtype, family))]
+    trials = {case: trial for case in cases if operators.kernel_parameters(*case, family) and (trial := _trial(*case))}
+    rows = [_plain(*case, family, trial) for case, trial in trials.items()]
     with warnings.catch_warnings(), enable(target=target):
         warnings.simplefilter("ignore", FallbackWarning)
         for row in rows:
             if row.seen == REFUSED:
-                row.cured, row.detail = _cured(row)
+                row.cured, row.detail = _cured(row, trials[row.operator, row.dtype])
     return rows
 
 
-def _trial(name: str, dtype: str) -> Callable[[], str | None] | None:
+def _trial(name: str, dtype: str) -> _Trial | None:
     """A function that makes the call on the NPU, and says how it differs. None if it cannot be tried."""
     op: Any = kernels.find_operator(name)
     place = "cpu"  # where a factory is to make its result
@@ -68,10 +70,8 @@ def _trial(name: str, dtype: str) -> Callable[[], str | None] | None:
     return None
 
 
-def _plain(name: str, dtype: str, family: str) -> Row | None:
-    uses, trial = operators.kernel_parameters(name, dtype, family), _trial(name, dtype)
-    if not trial or not uses:
-        return None
+def _plain(name: str, dtype: str, family: str, trial: _Trial) -> Row:
+    uses = operators.kernel_parameters(name, dtype, family)
     row = Row(name, dtype, REFUSED if dtype in operators.refused(name, family) else TAKEN, TAKEN)
     try:
         problem = trial()
@@ -95,10 +95,9 @@ def _blamed(error: str, uses: list[tuple[str, str]]) -> list[tuple[str, str]]:
     return [use for use in of_kernel if re.search(rf"Tensor {use[1]}\b", error)] or of_kernel[:1]
 
 
-def _cured(row: Row) -> tuple[str, str]:
-    trial = _trial(row.operator, row.dtype)
+def _cured(row: Row, trial: _Trial) -> tuple[str, str]:
     try:
-        problem = trial() if trial else None
+        problem = trial()
     except Exception as error:
         if must_pass_through(error):
             raise
