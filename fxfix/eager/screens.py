@@ -124,11 +124,11 @@ def _tested(test: Callable[..., bool]) -> Callable[[OpOverload, Target], Screen 
 def _may_be_too_large(
     query: Tensor, key: Tensor, value: Tensor, head_num: int, input_layout: str, pse: Any = None, *rest: Any
 ) -> bool:
-    return pse is not None or head_num > fusion_limits._MAX_HEADS or query.shape[-1:] > (fusion_limits._MAX_WIDTH,)
+    return pse is not None or head_num > fusion_limits.MAX_HEADS or query.shape[-1:] > (fusion_limits.MAX_WIDTH,)
 
 
 def _attention_size(op: OpOverload, target: Target) -> Screen | None:
-    lacks_kernel = target.family in fusion_limits._WITHOUT_THE_KERNEL
+    lacks_kernel = target.family in fusion_limits.WITHOUT_THE_KERNEL
     return _EVERY_CALL if lacks_kernel else _tested(_may_be_too_large)(op, target)
 
 

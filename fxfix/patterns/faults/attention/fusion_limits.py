@@ -13,8 +13,8 @@ from fxfix.patterns.faults.attention.fusion import EVERY_FORM, attention_by_matm
 from fxfix.patterns.toolkit import pad_axis
 
 _MANUAL = Documented("op-plugin, docs/zh/custom_APIs/torch_npu/torch_npu-npu_fusion_attention_v3.md")
-_MAX_HEADS, _MAX_WIDTH = 256, 768
-_WITHOUT_THE_KERNEL = ("910", "310P", "310B")
+MAX_HEADS, MAX_WIDTH = 256, 768
+WITHOUT_THE_KERNEL = ("910", "310P", "310B")
 _PATTERNS = (fusion.CAUSAL_FROM_START, fusion.CAUSAL_FROM_END, fusion.BAND_FROM_END)
 
 
@@ -114,9 +114,9 @@ def _is_beyond_the_kernel(
     call: Call, query: Tensor, key: Tensor, head_num: int, input_layout: str, **rest: Any
 ) -> bool:
     layout = input_layout.upper()
-    if call.target.family in _WITHOUT_THE_KERNEL or head_num > _MAX_HEADS:
+    if call.target.family in WITHOUT_THE_KERNEL or head_num > MAX_HEADS:
         return True
-    is_too_wide = head_num > 0 and fusion.width(query, head_num, layout) > _MAX_WIDTH
+    is_too_wide = head_num > 0 and fusion.width(query, head_num, layout) > MAX_WIDTH
     return is_too_wide or _bias_is_refused(query, key, head_num, layout, rest.get("pse"))
 
 
@@ -125,7 +125,7 @@ ATTENTION_SIZE = Fault(
     op=EVERY_FORM,
     when=_is_beyond_the_kernel,
     reason=(
-        f"the fused attention kernel takes up to {_MAX_HEADS} heads of width up to {_MAX_WIDTH}, and a bias for each"
+        f"the fused attention kernel takes up to {MAX_HEADS} heads of width up to {MAX_WIDTH}, and a bias for each"
         " head in the query's dtype; chips before the A2 lack it"
     ),
     evidence=_MANUAL,
