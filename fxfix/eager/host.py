@@ -17,9 +17,15 @@ def can_run(form: Form, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     op = form.op
     has_generator = any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values()))  # it is the NPU's
     is_known = kernels.has_kernel(op, "CPU") or kernels.is_made_of_others(op)
-    # Dropout's kernels on the CPU make and read a mask of booleans, where the NPU's pack it into bytes.
-    is_unpacked = operators.has_packed_mask(op) and all(getattr(arg, "dtype", None) != torch.uint8 for arg in args[1:])
-    return is_known and (operators.can_run_on_cpu(op) or is_unpacked) and not has_generator
+    return is_known and (operators.can_run_on_cpu(op) or _keeps_mask_off_the_npu(form, args)) and not has_generator
+
+
+def _keeps_mask_off_the_npu(form: Form, args: Sequence[Any]) -> bool:
+    """On the CPU dropout's mask is booleans, which the NPU's kernels would misread. They refuse these dtypes first."""
+    if not operators.has_packed_mask(form.op):
+        return False
+    first, *rest = (getattr(arg, "dtype", None) for arg in args)
+    return first in (torch.float64, torch.complex64, torch.complex128) and torch.uint8 not in rest
 
 
 def _resolved(tensor: Tensor) -> Tensor:

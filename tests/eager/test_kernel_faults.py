@@ -74,6 +74,15 @@ def test_what_no_replacement_computes_exactly_runs_on_the_cpu():
     assert [event.kind for event in cures.report.events] == ["cpu"] * 3 and "fractions" in cures.report.events[0].action
 
 
+def test_dropout_of_many_axes_keeps_its_packed_mask():
+    ones = torch.ones([2] * 9).npu().requires_grad_()
+    with fxfix.enable(strict=True) as cures:
+        dropped = F.dropout(ones, 0.5)
+        (gradient,) = torch.autograd.grad(dropped, ones, ones)
+    assert set(dropped.view(-1).tolist()) == {0, 2} and torch.equal(gradient.cpu(), dropped.cpu())
+    assert [event.cure for event in cures.report.events].count("dropout_of_flat") == 2
+
+
 def test_a_fake_kernel_in_the_table_of_decompositions_is_not_run(monkeypatch):
     def meta_index_put_patch(x, indices, values, accumulate=False):
         return x

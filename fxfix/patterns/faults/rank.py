@@ -262,6 +262,17 @@ def made_flat(size: Sequence[int], call: Call, **rest: Any) -> Tensor:
     return _reshaped(call_with(call.op, size=[math.prod(size)], **rest), size)
 
 
+@RANK.cure_for(aten.native_dropout.default, aten.native_dropout_backward.default)
+def dropout_of_flat(call: Call, **arguments: Any) -> Any:
+    """Drop from a vector of as many elements, whose packed mask is the same."""
+    is_backward = "mask" in arguments
+    if call.graph_routes or is_backward and arguments["mask"].dtype != torch.uint8:
+        raise Decline("the mask may not be packed")
+    name, x = next(iter(arguments.items()))
+    result = call_with(call.op, **arguments | {name: _reshaped(x, [x.numel()])})
+    return result.view(x.shape) if is_backward else (result[0].view(x.shape), result[1])
+
+
 # Elementwise, though PyTorch does not tag them so, or not in every release.
 _UNTAGGED = frozenset(
     _ops(
