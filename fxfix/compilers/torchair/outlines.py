@@ -20,16 +20,18 @@ _ORDINARY = 2**15  # a factor below this fits every floating dtype
 
 def outline_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable | None:
     """None for a call that has to be converted itself."""
-    is_simple = isinstance(op, OpOverload) and (op in _SIMPLE or torch.Tag.pointwise in op.tags)
-    return (op, _outline(args), signature(kwargs)) if is_simple else None
+    if not isinstance(op, OpOverload) or not (op in _SIMPLE or torch.Tag.pointwise in op.tags):
+        return None
+    return (op, _outline(args, by_axis=op in _SIMPLE), signature(kwargs))
 
 
-def _outline(value: Any) -> Hashable:
+def _outline(value: Any, by_axis: bool) -> Hashable:
     if isinstance(value, torch.Tensor) and value.layout is torch.strided and not free_unbacked_symbols(value):
         sizes = tuple("symbolic" if isinstance(size, SYMBOLIC) else min(size, 2) for size in value.shape)
-        return (value.dtype, value.device, value.is_conj(), sizes)
+        shape = sizes if by_axis else (not sizes, 0 in sizes, "symbolic" in sizes)
+        return (value.dtype, value.device, value.is_conj(), shape)
     if isinstance(value, float) and abs(value) < _ORDINARY and not (2 * value).is_integer():
         return float  # converters have special cases for 0, 1, 0.5 and the like
     if isinstance(value, list | tuple):
-        return tuple(map(_outline, value))
+        return tuple(_outline(item, by_axis) for item in value)
     return signature(value)

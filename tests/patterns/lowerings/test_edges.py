@@ -147,3 +147,11 @@ def test_a_point_that_is_not_finite_is_sampled_as_in_eager(mode, padding):
 def test_a_distance_to_a_point_that_is_not_finite(p):
     x = torch.tensor([[1, torch.nan, 3], [torch.inf, 0, 1], [0, 0, 0.5], [torch.inf, 1, 1]])
     assert_lowerings_equal_eager("products", lambda x: (torch.cdist(x, x[1:], p), torch.pdist(x, p)), [x])
+
+
+@pytest.mark.parametrize("kind", "tu")
+def test_a_chebyshev_polynomial_that_has_overflowed_is_nan(kind):
+    polynomial = getattr(special, f"chebyshev_polynomial_{kind}")
+    x, n = torch.tensor([[9.0], [-5.0]]), torch.tensor([0.0, 1, 2, 9, 100, 250])
+    assert polynomial(x, n)[:, -1].isnan().all()
+    assert_lowerings_equal_eager("special", polynomial, [x, n], rtol=1e-4, atol=0)
