@@ -65,7 +65,7 @@ def _take_over(kind: Any, chooser: Chooser) -> None:
             return own_call(wrapper, gm, inputs, **kwargs)
         _state.is_compiling = True
         try:
-            request = _request_in(wrapper, chooser) if _is_on_npu(gm, inputs) else None
+            request = _request_in(wrapper, chooser, kwargs.get("config_patches")) if _is_on_npu(gm, inputs) else None
             backend = request and chooser.backend_for(request)
             if not request or not backend:
                 return own_call(wrapper, gm, inputs, **kwargs)
@@ -84,10 +84,11 @@ def _is_on_npu(gm: Any, inputs: Sequence[Any]) -> bool:
     return is_on_npu([inputs, [node.meta.get(meta.DYNAMO_VALUE) for node in gm.graph.nodes]])
 
 
-def _request_in(wrapper: Any, chooser: Chooser) -> Request | None:
+def _request_in(wrapper: Any, chooser: Chooser, patches: Mapping[str, Any] | None) -> Request | None:
     name = private(wrapper, "compiler_name")
     if name == "inductor" and hasattr(wrapper, "config"):  # into which it has expanded `mode`
-        return Request("inductor", {"options": dict(wrapper.config)} if wrapper.config else {})
+        options = {**wrapper.config, **(patches or {})}
+        return Request("inductor", {"options": options} if options else {})
     if name in _NEED_NO_HELP:
         return None
     backend = getattr(wrapper, "compiler_fn", None)

@@ -106,7 +106,8 @@ class Bench:
             try:
                 seconds = 2 * len(part) * self.timeout
                 found = call_fresh(f"{__name__}:run_inside", [self, part], seconds, WITHOUT_NPU, progress)
-            except NoAnswer:
+            except NoAnswer as failure:
+                say(f"The trials' shared process gave no answer, so each now gets its own: {failure}")
                 found = self.run_all(part, say)
             results |= {(result.fault, result.example): result for result in found}
         return [results[entry.name, number + 1] for entry, number in work]
