@@ -262,3 +262,9 @@ def test_generate_gives_the_cpus_tokens():
     options = dict(max_new_tokens=6, num_beams=2, pad_token_id=0)
     expected = model.generate(prompt, **options)
     assert torch.equal(model.npu().generate(prompt.npu(), **options).cpu(), expected)
+
+
+@pytest.mark.parametrize("diagonal", [1, -3, 1])
+def test_the_shortcut_for_a_causal_mask_gives_the_cpus_triangle(diagonal):
+    mask = torch.rand(2048, 2048) > 0.5
+    assert torch.equal(mask.npu().triu(diagonal).cpu(), mask.triu(diagonal))

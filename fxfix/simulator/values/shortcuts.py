@@ -1,0 +1,23 @@
+"""The CPU kernel's own values, found faster, for calls that torch_npu makes far more often than a program would."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from fxfix.simulator.values.registry import models
+
+_CAUSAL_MASK = (2048, 2048)
+
+
+@models("aten::triu")
+def upper_triangle(x: Tensor, diagonal: int) -> Tensor:
+    """Each causal attention builds this mask anew, which takes the CPU's `triu` longer than a short attention takes."""
+    if x.dtype == torch.bool and x.shape == _CAUSAL_MASK:
+        return (x.view(torch.uint8) & _triangle(diagonal)).view(torch.bool)
+    return x.triu(diagonal)
+
+
+@functools.lru_cache(maxsize=2)
+def _triangle(diagonal: int) -> Tensor:
+    return torch.ones(_CAUSAL_MASK, dtype=torch.uint8, device="cpu").triu(diagonal)
