@@ -108,8 +108,15 @@ def _set_tracing_kernel(undo: contextlib.ExitStack, op: Any, key: Any, kernel: C
 def _for_npu_tensors(undo: contextlib.ExitStack, op: Any, fault: Fault, cure: Cure) -> None:
     """In place of torch_npu's kernel. Inference mode reaches only the second key, and `no_grad` only the first."""
     for key in (_Key.AutogradPrivateUse1, _Key.PrivateUse1):
-        otherwise = op.py_kernels.get(key) or functools.partial(private(op, "_op_dk"), key)
+        otherwise = op.py_kernels.get(key) or functools.partial(_compiled_kernel, op, key)
         _set_tracing_kernel(undo, op, key, _telling(op, fault, cure, otherwise))
+
+
+def _compiled_kernel(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A derivative that serves every device is not found under one device's key, and the gradient would be lost."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    is_shared = key == _Key.AutogradPrivateUse1 and not has(key) and has(_Key.Autograd)
+    return private(op, "_op_dk")(_Key.Autograd if is_shared else key, *args, **kwargs)
 
 
 def _for_composite(undo: contextlib.ExitStack, op: Any, fault: Fault, cure: Cure) -> None:
