@@ -30,6 +30,8 @@ _PLUMBING = re.compile(
     r"|_lazy_clone|_fused_sdp_choice|clone|contiguous|_unsafe_view|_assert|_efficientzerotensor|get_|copy_memory_)"
 )
 _FILLS = re.compile(r"aten\.(zeros?|ones|ones_like|fill|full|random|uniform|normal_functional)\.")
+# Their kernels are behind operators that fill tensors in, and cannot be given other dtypes.
+_RUN_BY_A_HELPER = ("aten.cummax.default", "aten.cummin.default")
 COPIES = ("aten.copy_.default", "aten._to_copy.default")
 
 
@@ -180,6 +182,8 @@ def screen_for(fault: Fault, op: OpOverload, plain: OpOverload, target: Target, 
 @functools.cache
 def reaches_a_kernel(op: OpOverload) -> bool:
     """An operator that is made of others meets a general fault in those."""
+    if str(op) in _RUN_BY_A_HELPER:
+        return True
     if kernels.is_made_of_others(op):
         return bool(kernels.has_kernel(op, "PrivateUse1") and kernels.compiled_kernel_file(op, "PrivateUse1"))
     return kernels.has_kernel(op, "PrivateUse1") or kernels.has_kernel(op, "CPU")

@@ -116,7 +116,11 @@ class Computation:
             return result
         if isinstance(result, list | tuple):
             parts = [*(computed if isinstance(computed, list | tuple) else [computed]), *[None] * len(result)]
-            return type(result)(self.filled(*pair, written, may_resize) for pair in zip(result, parts, strict=False))
+            # Some of the older kernels return one tensor twice. It then holds the first result.
+            return type(result)(
+                self.filled(each, part, [*written, *result[:index]], may_resize)
+                for index, (each, part) in enumerate(zip(result, parts, strict=False))
+            )
         return result if result is None or computed is None else computed
 
     def _fill(self, result: torch.Tensor, value: torch.Tensor | None, may_resize: bool) -> None:

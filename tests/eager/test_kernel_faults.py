@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import run
+from support import python, run
 
 import fxfix
 from fxfix.limits import aclnn, operators
@@ -266,3 +266,35 @@ def test_gradient_clipping_takes_an_internal_format():
         assert not cures.report.events
         torch.testing.assert_close(torch.stack(torch._foreach_norm(grads)).cpu(), weight.norm().expand(2))
         torch.testing.assert_close(torch._foreach_abs(grads)[0].cpu(), weight.abs())
+
+
+@pytest.mark.slow
+def test_a_310p_pools_in_3d_and_gets_other_dtypes_for_what_lacks_bfloat16():
+    code = """
+        import fxfix, pytest, torch, torch.nn.functional as F
+        fxfix.simulate("310P")
+
+        def pooled(x, **options):
+            x = x.clone().requires_grad_()
+            results = F.max_pool3d(x, 2, 1, **options)
+            return results, torch.autograd.grad((results[0] * 2).sum(), x)
+
+        def same(function, x):
+            torch.testing.assert_close(function(x.npu()), function(x), check_device=False)
+
+        images = torch.randn(1, 2, 3, 4).bfloat16()
+        broken = [
+            (lambda x: pooled(x, return_indices=True), torch.randn(1, 2, 3, 4, 4)),
+            (lambda x: pooled(x, return_indices=True), torch.randn(2, 3, 4, 4)),
+            (lambda x: (x.cummax(2), x.cummin(0)), images),
+        ]
+        same(pooled, torch.randn(1, 2, 3, 4, 4))
+        for case in broken:
+            with pytest.raises((AssertionError, RuntimeError)):
+                same(*case)
+        with fxfix.enable(strict=True):
+            for case in [*broken, (pooled, torch.randn(2, 3, 4, 4)), (lambda x: F.unfold(x, 2), images)]:
+                same(*case)
+        print("cured")
+    """
+    assert python(code).stdout.strip() == "cured"

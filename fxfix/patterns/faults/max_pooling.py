@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfix.patterns.fault import ACLNN, GE, Call, Documented, Example, Fault, ReadInSource, Scope
-from fxfix.patterns.lowerings.max_pooling import pool_by_axis, scatter_to_maxima
+from fxfix.patterns.lowerings.max_pooling import pool_by_axis, scatter_to_indices, scatter_to_maxima
 from fxfix.patterns.toolkit import aten
 
 _FORWARD, _BACKWARD = aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default
@@ -55,6 +55,31 @@ MAX_POOL_DILATION = Fault(
     evidence=Documented("CANN ops-nn, pooling/max_pool3d_with_argmax_v2/docs/aclnnMaxPool2dWithIndices.md"),
     examples=[Example(lambda x: F.max_pool1d(x, 3, 2, dilation=2), lambda: [torch.randn(2, 3, 12)])],
 )
+
+
+_FORWARD_3D, _BACKWARD_3D = aten.max_pool3d_with_indices.default, aten.max_pool3d_with_indices_backward.default
+
+MAX_POOL3D_INDICES = Fault(
+    "max_pool3d_indices",
+    when=lambda call: call.used[1] if call.op is _FORWARD_3D else call.args[-1].dtype == torch.int64,
+    reason="on these chips torch_npu's 3D max pool returns its values in place of their indices",
+    applies=Scope(routes={ACLNN}, families={"910", "310P", "310B"}),
+    evidence=ReadInSource("op-plugin, op_plugin/ops/aclops/MaxPool3dWithIndicesKernelNpu.cpp"),
+    examples=[
+        Example(
+            lambda x: F.max_pool3d(x, 2, return_indices=True),
+            lambda: [torch.randn(1, 2, 4, 4, 4, requires_grad=True)],
+            target="310P",
+        )
+    ],
+)
+MAX_POOL3D_INDICES.cure_for(_FORWARD_3D, name="window_maxima")(pool_by_axis)
+
+
+@MAX_POOL3D_INDICES.cure_for(_BACKWARD_3D)
+def gradient_at_maxima(grad_output: Tensor, x: Tensor, indices: Tensor, call: Call, **geometry: Any) -> Tensor:
+    """Find the maxima again, as a trace takes even the kernel's values for int64, and add each gradient there."""
+    return scatter_to_indices(grad_output, x, pool_by_axis(x, **geometry)[1], call)
 
 
 def _reads_wrong_indices(call: Call) -> bool:

@@ -119,6 +119,8 @@ def _only_dtype(call: Call, arguments: dict[str, Any]) -> torch.dtype:
 def _check_taken(call: Call, dtype: torch.dtype) -> None:
     if dtype in dtypes.refused_dtypes(call.op, call.target):
         raise Decline(f"the kernel does not take {dtype} either")
+    if not dtypes.may_exist(call.op, dtype):
+        raise Decline(f"PyTorch has no such operator for {dtype}")
 
 
 def _resolved(call: Call, value: Any) -> Any:

@@ -34,6 +34,13 @@ def max_pool_backward(grad_output: Tensor, indices: Tensor, **given: Any) -> Any
     return aten.max_pool2d_with_indices_backward(grad_output, *given.values(), found)
 
 
+@models("aten::max_pool3d_with_indices_backward", families=("910", "310P", "310B"))
+def max_pool3d_backward(grad_output: Tensor, indices: Tensor, **given: Any) -> Any:
+    """The forward kernel gave its values for the indices."""
+    _, found = aten.max_pool3d_with_indices(*given.values())
+    return aten.max_pool3d_with_indices_backward(grad_output, *given.values(), found)
+
+
 @models("aten::log_sigmoid_backward")
 def log_sigmoid_backward(grad_output: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
     """The forward kernel leaves the buffer empty, on every chip."""
