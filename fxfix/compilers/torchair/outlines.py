@@ -27,7 +27,9 @@ def outline_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hasha
 
 def _outline(value: Any, by_axis: bool) -> Hashable:
     if isinstance(value, torch.Tensor) and value.layout is torch.strided and not free_unbacked_symbols(value):
-        sizes = tuple("symbolic" if isinstance(size, SYMBOLIC) else min(size, 2) for size in value.shape)
+        sizes: tuple[int | str, ...] = tuple(
+            "symbolic" if isinstance(size, SYMBOLIC) else min(size, 2) for size in value.shape
+        )
         shape = sizes if by_axis else (not sizes, 0 in sizes, "symbolic" in sizes)
         return (value.dtype, value.device, value.is_conj(), shape)
     if isinstance(value, float) and abs(value) < _ORDINARY and not (2 * value).is_integer():
