@@ -250,6 +250,7 @@ def scaling():
     for blocks in (10, 100):
         say(f"compiling {blocks * 100} nodes")
         seconds, operators, pieces = apart(measure_long, blocks, False)
+        say("and again, for its memory")
         heap = apart(measure_long, blocks, True)
         measures.append((seconds, heap))
         rows.append([f"{blocks * 100:,}", pieces, f"{operators:,}", f"{seconds:.0f} s", f"{heap:.0f} MiB"])
