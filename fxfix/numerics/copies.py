@@ -10,6 +10,7 @@ from torch import Tensor
 from fxfix import report
 from fxfix.internals import tree_map
 from fxfix.numerics.contents import PLAIN, reachable
+from fxfix.patterns.faults.internal_formats import is_in_internal_format
 
 Device = torch.device | str | None
 
@@ -25,7 +26,7 @@ class Copier:
     def data(self, tensor: Tensor) -> Tensor:
         """A copy that needs no gradient."""
         tensor, device = tensor.detach(), self._device or tensor.device
-        if not _is_dense(tensor) or tensor.is_neg():
+        if not _is_dense(tensor) or tensor.is_neg() or is_in_internal_format(tensor):  # whose storage is padded
             return tensor.to(device, copy=True)
         if tensor.is_conj():
             return self.data(tensor.conj()).conj().detach()

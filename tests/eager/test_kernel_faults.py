@@ -273,6 +273,7 @@ def test_a_310p_pools_in_3d_and_gets_other_dtypes_for_what_lacks_bfloat16():
     code = """
         import fxfix, pytest, torch, torch.nn.functional as F
         fxfix.simulate("310P")
+        from fxfix.numerics import assert_same
 
         def pooled(x, **options):
             x = x.clone().requires_grad_()
@@ -289,6 +290,8 @@ def test_a_310p_pools_in_3d_and_gets_other_dtypes_for_what_lacks_bfloat16():
             (lambda x: (x.cummax(2), x.cummin(0)), images),
         ]
         same(pooled, torch.randn(1, 2, 3, 4, 4))
+        padded = torch.randn(1, 2, 3, 6, 5)  # its result comes in blocks of 16 channels, and must still be compared
+        assert_same(torch.nn.MaxPool3d(2), torch.nn.MaxPool3d(2), [padded], device="npu")
         for case in broken:
             with pytest.raises((AssertionError, RuntimeError)):
                 same(*case)

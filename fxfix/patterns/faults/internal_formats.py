@@ -16,14 +16,14 @@ REFUSAL = r"Current operator (?P<operator>\S+) do not support internal format"
 _PLAIN_FORMATS = (0, 1, 2, 27, 30)  # aclFormat: NCHW, NHWC, ND, NDHWC and NCDHW
 
 
-def _is_internal(x: Tensor) -> bool:
+def is_in_internal_format(x: Tensor) -> bool:
     return x.device.type == "npu" and int(sys.modules["torch_npu"].get_npu_format(x)) not in _PLAIN_FORMATS
 
 
 def _has_internal_format(x: Sequence[Tensor], call: Call) -> bool:
     if call.graph_routes:  # a trace does not know, so what looks like a convolution's weight counts
         return any(tensor.dim() >= 4 for tensor in x)
-    return any(map(_is_internal, x))
+    return any(map(is_in_internal_format, x))
 
 
 INTERNAL_FORMAT = Fault(
@@ -53,4 +53,6 @@ def in_plain_format(call: Call, **arguments: Any) -> Any:
     if call.graph_routes or call.op._schema.is_mutable:
         raise Decline("a copy would not do")
     cast = sys.modules["torch_npu"].npu_format_cast
-    return call_with(call.op, **tree_map_only(Tensor, lambda x: cast(x, 2) if _is_internal(x) else x, arguments))
+    return call_with(
+        call.op, **tree_map_only(Tensor, lambda x: cast(x, 2) if is_in_internal_format(x) else x, arguments)
+    )
