@@ -116,7 +116,7 @@ right.
 ## Pretrained models
 
 [A notebook](../examples/6_port_a_model.ipynb) ports `facebook/dinov2-small`. `python examples/transcribe.py` compiles
-`openai/whisper-tiny` and `facebook/wav2vec2-base-960h`, and compares their transcripts with eager's.
+`openai/whisper-tiny` and `facebook/wav2vec2-base-960h`, and checks that their transcripts equal eager's.
 """
 
 
