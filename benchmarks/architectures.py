@@ -70,7 +70,7 @@ def totals(sweep: Sweep, names: Sequence[str]) -> str:
         right, whole = sum(r.is_right for r in results), sum(r.outcome == WHOLE for r in results)
         shares = [f"{part} ({part / len(results):.1%})" if results else "" for part in (right, whole)]
         who = "fxfix" if setting.backend == "fxfix" else "plain torchair"
-        rows.append([f"{'Training' if setting.training else 'Inference'}, {who}", len(results), *shares])
+        rows += [[f"{'Training' if setting.training else 'Inference'}, {who}", len(results), *shares]] * bool(results)
     return markdown(rows)
 
 
@@ -129,8 +129,6 @@ def page(sweep: Sweep) -> str:
     names = sorted(every_name(), key=str.lower)
     has_diffusers = importlib.util.find_spec("diffusers")
     diffusers = f" diffusers was {importlib.metadata.version('diffusers')}." if has_diffusers else ""
-    commits = len({result.commit for result in sweep.results.values()})
-    versions = f" The results were gathered over {commits} commits of fxfix." if commits > 1 else ""
     return f"""# Architectures
 
 Whether a tiny model of each architecture in transformers, and of the main ones in diffusers, compiles and gives eager's
@@ -144,12 +142,12 @@ To try your own configuration, run [`fxfix check hf:ORG/NAME`](check.md).
 ## What was run
 
 `python -m benchmarks.architectures` writes this page, after `scripts/setup benchmarks`.
-It ran on {conditions()}.{diffusers}{versions}
+It ran on {conditions()}.{diffusers}
 
 - There are {len(names)} architectures: each folder of `transformers.models` that has an auto class, and \
 {len(tiny_diffusers.ARCHITECTURES)} classes of
   diffusers. They are measured in a seeded random order, so those that were measured are a random sample. The rest
-  are listed under [Left out](#left-out). A miss is measured again after a cure; one that was right is not.
+  are listed under [Left out](#left-out). Training and plain torchair were run on the first ones in that order.
 - Each model comes from its default config, narrowed, with one or two layers, random weights, float32, its default
   attention, and no cache or dropout. Its inputs have a batch of two, and static shapes. A multimodal model whose
   other inputs could not be guessed got text alone; the last table names the class and the inputs.

@@ -88,7 +88,8 @@ def measure(case: Case, setting: Setting) -> Result:
         is_random = reference.unrepeatable()
         return Result(WRONG, problem + " (it draws random numbers)" * bool(is_random))
     events = backend.report.events if setting.backend == "fxfix" else []
-    outside = sorted({event.operator for event in events if event.kind in ("outside", "cpu")})
+    left = [event for event in events if event.kind in ("outside", "cpu")]
+    outside = sorted({event.operator + f" ({event.fault})" * bool(event.fault) for event in left})
     if not graphs and setting.backend != "aot_eager":
         outside.append("no graph was compiled")
     return Result(

@@ -74,8 +74,6 @@ def remarks(table: Table) -> str:
 
 
 def page(table: Table) -> str:
-    commits = len({result.commit for row in table.values() for result in row if result.commit})
-    versions = f" The results were gathered over {commits} commits of fxfix." * (commits > 1)
     return f"""# Models
 
 Whether 24 speech, text and vision models compile, and give eager's numbers. **Nothing here ran on an NPU.** The tensors
@@ -83,7 +81,7 @@ were NPU tensors in [the simulator](simulator.md): the real torch_npu and torcha
 stand-in for GE, the vendor's graph engine, computed it. Results are judged against eager on the CPU, as by
 [`fxfix check`](check.md). [architectures.md](architectures.md) does the same for many more.
 
-`python -m benchmarks.run_models` writes this page. It ran on {conditions()}.{versions}
+`python -m benchmarks.run_models` writes this page. It ran on {conditions()}.
 The models are tiny, in float32, with random weights and with attention written out (`attn_implementation="eager"`).
 `benchmarks/models.py` defines them.
 
@@ -109,7 +107,8 @@ numbers and laid out by rows on both sides, and compares every gradient and ever
 
 For one static inference: the GE operators that would launch a kernel, and the bytes that they read and write. GE's own
 fusions are not modelled, so these are upper bounds, and they are not timings. Plain torchair has an entry where it is
-right.
+right. Where fxfix has more operators, the model has a float32 GELU, which plain torchair approximates;
+`disable=["gelu_exact"]` takes them out.
 
 {work(table)}
 

@@ -107,3 +107,17 @@ def test_a_batch_norm_outside_training_saves_what_the_cpu_does():
     with pytest.raises(AssertionError, match="shape"):
         run(function, inputs, disable=["traced_saved_statistics"])
     assert "traced_saved_statistics" in run(function, inputs).faults
+
+
+@pytest.mark.npu
+def test_no_real_kernel_is_launched_on_fake_tensors():
+    def function(x, y):
+        outs = [torch.empty_like(x) for _ in range(3)]
+        written = torch.min(x, y, out=outs[0]), torch.max(x, y, out=outs[1]), F.logsigmoid(x, out=outs[2])
+        flat = torch._C._nn.flatten_dense_tensors([x, y])
+        return (x * 2).fill_diagonal_(3), *written, flat, torch.nanmean(x, 0, out=x.new_empty(4))
+
+    inputs = [torch.randn(3, 4), torch.randn(3, 4)]
+    assert "traced_real_kernel" in run(function, inputs).faults
+    with pytest.raises(Exception, match="not allocated yet"):
+        run(lambda x: (x * 2).fill_diagonal_(3), inputs[:1], disable=["traced_real_kernel"])

@@ -143,3 +143,25 @@ def zero_masked_rows(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> T
     """Take the softmax, and zero the rows that hold nothing but minus infinity."""
     weights = torch.softmax(x, dim, dtype)
     return weights.masked_fill(~(x != -math.inf).any(dim, keepdim=True), 0) if x.is_floating_point() else weights
+
+
+COMPLEX_ACTIVATION_GRADIENT = Fault(
+    "complex_activation_gradient",
+    when=lambda output: output.is_complex(),
+    mended=lambda call: lowers_without(call, "TanhGrad", "SigmoidGrad"),
+    reason="GE's gradients of tanh and sigmoid do not conjugate the derivative, as PyTorch's do for complex numbers",
+    applies=Scope(routes={GE}),
+    evidence=ReadInSource("torchair, ge_converter/aten/tanh_backward.py and sigmoid_backward.py"),
+    examples=[
+        Example(
+            lambda z: torch.view_as_real(z.tanh()), lambda: [torch.rand(3, dtype=torch.complex64, requires_grad=True)]
+        )
+    ],
+)
+
+
+@COMPLEX_ACTIVATION_GRADIENT.cure_for(aten.tanh_backward.default, aten.sigmoid_backward.default)
+def times_conjugate(grad_output: Tensor, output: Tensor, call: Call) -> Tensor:
+    """Multiply by the derivative at the conjugate of the result."""
+    y = output.conj_physical()
+    return grad_output * (1 - y * y if call.op is aten.tanh_backward.default else y * (1 - y))

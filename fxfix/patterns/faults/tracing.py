@@ -5,7 +5,7 @@ returning `NotImplemented`. `compilers/fake_kernels.py` puts it in place.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -63,6 +63,30 @@ def repeat_by_expanding(x: Tensor, repeats: int, dim: int | None = None, *, outp
     x, axis = (x.flatten(), 0) if dim is None else (x, canonicalize_dim(x.dim(), dim))
     expanded = x.unsqueeze(axis + 1).expand(*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
     return expanded.clone(memory_format=torch.contiguous_format).flatten(axis, axis + 1)
+
+
+TRACED_REAL_KERNEL = Fault(
+    "traced_real_kernel",
+    trigger=Trigger.TRACING,
+    reason="torch_npu puts a kernel in place of PyTorch's own recipe, and launches it on the fake tensors of a trace",
+    evidence=ReadInSource("op-plugin, config/op_plugin_functions.yaml"),
+    examples=[Example(lambda x: (x * 2).fill_diagonal_(3), lambda: [torch.randn(3, 4)])],
+)
+
+
+def _pytorchs_recipe(op: Any) -> Callable[..., Any]:
+    def recipe(*args: Any, **kwargs: Any) -> Any:
+        """Trace it as PyTorch does for other devices."""
+        return op.decompose(*args, **kwargs)
+
+    return recipe
+
+
+for _op in (
+    *(aten.fill_diagonal_.default, aten.flatten_dense_tensors.default, aten.min.out, aten.max.out, aten.nanmean.out),
+    aten.log_sigmoid.out,
+):
+    TRACED_REAL_KERNEL.cure_for(_op, name=f"pytorchs_{_op.overloadpacket.__name__.rstrip('_')}")(_pytorchs_recipe(_op))
 
 
 TRACED_ODD_ISTFT = Fault(

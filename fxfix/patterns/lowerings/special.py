@@ -47,7 +47,7 @@ def erfcx_by_polynomial(x: Tensor) -> Tensor:
 def erfc_by_polynomial(x: Tensor) -> Tensor:
     """A Gaussian times a fitted polynomial. Unlike `1 - erf`, it keeps the tail."""
     tail = (-x * x).exp() * _erfcx_rest(x.abs()) / (x.abs() + 0.5)
-    return torch.where(x < 0, 2 - tail, tail)
+    return torch.where(x < 0, 2 - tail, tail).masked_fill(x == 0, 1)  # where a comparison with 1 must find a tie
 
 
 @lowering(aten.special_ndtri.default)

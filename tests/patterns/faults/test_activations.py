@@ -146,3 +146,17 @@ def test_a_wholly_masked_row_of_attention_is_zero():
         with pytest.raises(AssertionError, match="not close"):
             run(attend, inputs, disable=["safe_softmax"])
         assert run(attend, inputs).faults == {"safe_softmax"}
+
+
+def test_a_complex_gradient_is_conjugated():
+    def gradients(grad, y):
+        return aten.tanh_backward(grad, y), aten.sigmoid_backward(grad, y)
+
+    inputs = [torch.randn(2, 3, dtype=torch.complex64) for _ in range(2)]
+    assert "complex_activation_gradient" in run(gradients, inputs).faults
+    with pytest.raises(AssertionError, match="not close"):
+        run(gradients, inputs, disable=["complex_activation_gradient"])
+
+
+def test_erfc_of_zero_ties_with_one():
+    run(lambda x: x.erfc() == 1, [torch.tensor([0.0, -0.0, 0.5])])
