@@ -53,7 +53,7 @@ def _comes_from_a_layer(call: Call) -> bool:
 GRADIENT_MASK = Fault(
     "relu_gradient_mask",
     when=lambda call: call.result.is_floating_point() and not _comes_from_a_layer(call),
-    mended=lambda call: lowers_without(call, "ReluGrad", "ThresholdGradV2D", "HardtanhGrad"),
+    mended=lambda call: lowers_without(call, "ReluGrad", "ThresholdGradV2D", "HardtanhGrad", "HardSigmoidGrad"),
     reason="GE multiplies a ReLU's gradient by a mask, so an infinite one becomes NaN where PyTorch gives zero",
     applies=Scope(routes={GE}),
     evidence=[
@@ -76,6 +76,12 @@ def fill_beyond_bounds(grad_output: Tensor, x: Tensor, min_val: float, max_val: 
     """Write zeros where the unit is closed."""
     x = x if is_exact(min_val, x.dtype) and is_exact(max_val, x.dtype) else widened(x)
     return grad_output.to(call.result.dtype).masked_fill((x <= min_val) | (x >= max_val), 0)
+
+
+@GRADIENT_MASK.cure_for(aten.hardsigmoid_backward.default, name="fill_with_zeros")
+def fill_beyond_slope(grad_output: Tensor, x: Tensor, call: Call) -> Tensor:
+    """Write zeros where the unit is closed."""
+    return (widened(grad_output) / 6).to(call.result.dtype).masked_fill(~(x.abs() < 3), 0)
 
 
 GELU_EXACT = Fault(

@@ -160,3 +160,13 @@ def test_a_complex_gradient_is_conjugated():
 
 def test_erfc_of_zero_ties_with_one():
     run(lambda x: x.erfc() == 1, [torch.tensor([0.0, -0.0, 0.5])])
+
+
+def test_an_infinite_gradient_stops_at_a_closed_hardsigmoid():
+    def gradient(grad, x):
+        return aten.hardsigmoid_backward(grad, x)
+
+    inputs = [torch.tensor([torch.inf, torch.inf, 6, 6]), torch.tensor([-5, 1, 2, 3.0])]
+    assert "relu_gradient_mask" in run(gradient, inputs).faults
+    with pytest.raises(AssertionError, match="not close"):
+        run(gradient, inputs, disable=["relu_gradient_mask"])
