@@ -9,10 +9,7 @@ from fxfix.internals import TorchDispatchMode, tree_leaves
 from fxfix.patterns import dtypes
 from fxfix.patterns.arguments import by_name
 from fxfix.patterns.fault import Call, Decline
-
-
-def _is_whole(tensor: Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex())
+from fxfix.patterns.numbers import is_integral
 
 
 class _KeepingWhole(TorchDispatchMode):
@@ -26,7 +23,7 @@ class _KeepingWhole(TorchDispatchMode):
         result = op(*args, **kwargs or {})
         if any(id(leaf) in self._derived for leaf in tree_leaves((args, kwargs))):
             for tensor in (leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
-                if not _is_whole(tensor):
+                if not is_integral(tensor.dtype):
                     raise Decline("it takes the integers through fractions, and so rounds otherwise than their kernel")
                 self._derived[id(tensor)] = tensor
         return result
@@ -36,5 +33,6 @@ def kept_whole(call: Call, args: Any, kwargs: Any) -> "contextlib.AbstractContex
     """Around a decomposition of `call` on these arguments. It declines if integers come back by way of fractions."""
     operands = dtypes.operands(by_name(call.op, args, kwargs))
     result = next(iter(tree_leaves(call.result)), None)
-    stays_whole = all(map(_is_whole, operands)) and getattr(result, "dtype", None) in {x.dtype for x in operands}
+    given = {x.dtype for x in operands}
+    stays_whole = all(map(is_integral, given)) and getattr(result, "dtype", None) in given
     return _KeepingWhole(operands) if stays_whole else contextlib.nullcontext()
