@@ -17,6 +17,7 @@ from fxfix.graph.uses import mark_saved_outputs
 from fxfix.options import Options
 from fxfix.passes.conjugates import fold_conjugated_numbers, with_resolved_inputs
 from fxfix.passes.protocol import Compiler, Runner
+from fxfix.passes.written_inputs import view_the_inputs_themselves
 from fxfix.patterns.fault import INDUCTOR, operator_name
 from fxfix.report import REQUESTED, Event, Recorder, Report
 from fxfix.runtime.findings import Findings
@@ -41,6 +42,8 @@ class Pipeline:
 
     def _compile(self, gm: GraphModule, example_inputs: Sequence[Any], compiler: Compiler, name: str) -> Runner:
         mark_saved_outputs(gm.graph.find_nodes(op="output")[0])
+        if INDUCTOR not in compiler.routes:  # it keeps the strides of its results
+            publish(view_the_inputs_themselves(gm), self.recorder, self.options, name)
         traced = TracedGraph(
             gm,
             example_inputs,

@@ -126,7 +126,7 @@ def add_call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
     node = graph.call_function(op, args, kwargs)
     values = map_arg(args, value_of)
     with faking(fake_mode_of(values)):
-        node.meta[meta.VALUE] = op(*values, **kwargs)
+        node.meta[meta.VALUE] = op(*values, **map_arg(kwargs, value_of))
     return node
 
 

@@ -24,10 +24,9 @@ from fxfix.passes.constants import move_constants_once
 from fxfix.passes.offload import offload
 from fxfix.passes.protocol import Runner
 from fxfix.passes.schedule import is_free, schedule
-from fxfix.patterns.operators import MAX_AXES
+from fxfix.patterns.operators import MAX_AXES, STRICT_VIEWS
 
 aten = torch.ops.aten
-_STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
 
 
 @dataclass
@@ -115,7 +114,7 @@ def _cut(
         copies[node] = _permuted(copies[node], layout.inverse(_order(node)))
     relaid = not all(layout.is_dense_in(t, _order(n)) for n in inputs for t in nodes.tensors_in(nodes.value_of(n)))
     for node in body:
-        if relaid and node.target in _STRICT_VIEWS:
+        if relaid and node.target in STRICT_VIEWS:
             copies[node] = _dense_view(graph, node, copies)
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
@@ -164,6 +163,8 @@ def _dense(tensor: Tensor) -> Tensor:
     if tensor.dim() > MAX_AXES and not tensor.is_contiguous():  # the kernel that copies takes no more
         parts = [_dense(part).view(-1) for part in tensor.unbind()]
         return torch.cat(parts).view(tensor.shape)
+    if tensor.dtype == torch.complex32 and not tensor.is_conj():  # nor this dtype
+        return torch.view_as_complex(torch.view_as_real(tensor).contiguous())
     return tensor.resolve_conj().resolve_neg().contiguous()
 
 
@@ -171,7 +172,7 @@ def _in_order(tensor: Tensor | None, order: list[int], back: list[int]) -> Tenso
     if tensor is None or tensor.dim() != len(order):  # some kernels' private outputs are not as traced
         return tensor
     stored = tensor.permute(order)
-    return tensor if stored.is_contiguous() else stored.contiguous().permute(back)
+    return tensor if stored.is_contiguous() else _dense(stored).permute(back)
 
 
 def _restore_strides(graph: Graph) -> None:
@@ -198,7 +199,7 @@ class _Runner:
     def run_eagerly(self, group: Iterable[Node]) -> None:
         for node in _with_free_sources(group, self._position, made=self._copies):
             copy = self._copies[node] = self._graph.node_copy(node, self._copies.__getitem__)
-            if node.target in _STRICT_VIEWS:  # an NPU kernel may return other strides than its fake kernel does
+            if node.target in STRICT_VIEWS:  # an NPU kernel may return other strides than its fake kernel does
                 copy.target = aten.reshape.default
 
     def call(self, piece: Piece, compiled: Runner) -> None:

@@ -244,3 +244,8 @@ def test_a_quotient_of_sizes_that_a_guard_has_pinned():
 
     for function in scaled, resized:
         run(function, [torch.randn(3, 4)], dynamic=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_strided_result_in_a_dtype_that_the_chip_cannot_copy():
+    run(lambda x: torch.view_as_real(torch.complex(x, x * 2)).float(), [R(2, 3).half().t()], whole=False)
