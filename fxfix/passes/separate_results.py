@@ -14,23 +14,24 @@ from fxfix.patterns.operators import copied_argument
 from fxfix.report import Event
 
 aten = torch.ops.aten
-# Their converters can return the argument itself, whatever its strides. So does that of `abs`, for uint8.
-_PASS_THROUGH = (aten.copy.default, aten.slice_scatter.default, aten.slice_backward.default)
+# Their converters can return the argument itself, whatever its strides. That of `abs` does so for uint8.
+_PASS_THROUGH = (aten.copy.default, aten.slice_scatter.default, aten.slice_backward.default, aten.abs.default)
 _REASON = "the compiler would drop this copy, and the result would share memory with another, or with an input"
 
 
-def keep_results_apart(graph: Graph) -> list[Event]:
-    returned = filter(is_returned, graph.find_nodes(op="output")[0].all_input_nodes)
-    origins = {base: _origin(base) for base in map(nodes.base_node, returned)}
+def keep_results_apart(graph: Graph, is_as_traced: bool) -> list[Event]:
+    """The compiler spares some copies itself. It goes by the fake tensors' storages, which cures and cuts outdate."""
+    outputs = graph.find_nodes(op="output")[0].all_input_nodes
+    origins = {base: _origin(base) for base in map(nodes.base_node, outputs)}
+    returned = {nodes.base_node(output) for output in outputs if is_returned(output)}
     sharers, events = Counter(origins.values()), []
     for result, origin in origins.items():
         source = _copied(result)
-        if source is None or (sharers[origin] < 2 and origin.op != "placeholder"):
+        is_shared = sharers[origin] > 1 and any(origins[other] is origin for other in returned)
+        if source is None or not (is_shared or origin.op == "placeholder"):
             continue
-        if result.target not in (*_PASS_THROUGH, aten.abs.default) and (
-            source in origins or source.op == "placeholder"
-        ):
-            continue  # this much the compiler sees for itself
+        if is_as_traced and result.target not in _PASS_THROUGH and (source in origins or source.op == "placeholder"):
+            continue
         events.append(event_for(result, report.CURED, _REASON, "it is made by an operator that is never dropped."))
         with graph.inserting_after(result):
             copy = graph.call_function(aten._to_copy.default, (result,))
@@ -47,11 +48,12 @@ def _copied(node: Node) -> Node | None:
     source, value = nodes.argument_node(node, position or 0), nodes.value_of(node)
     if source is None or not isinstance(value, torch.Tensor):
         return None
-    if node.target in _PASS_THROUGH:
+    if node.target is aten.abs.default:
+        is_copy = value.dtype == torch.uint8
+    elif node.target in _PASS_THROUGH:
         is_copy = _has_shape_and_dtype(nodes.value_of(source), value)
     else:
         is_copy = position is not None and layout.is_alike(nodes.value_of(source), value)
-    is_copy |= node.target is aten.abs.default and value.dtype == torch.uint8
     return nodes.base_node(source) if is_copy else None
 
 
