@@ -11,9 +11,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fxfix import report
 from fxfix.graph import meta, nodes
 from fxfix.graph.nodes import Place
+from fxfix.graph.symbols import symbols_in
 from fxfix.passes.ladder import event_for
 from fxfix.passes.protocol import Compiler
 from fxfix.report import Event
+
+_LAYOUT_QUERIES = (torch.ops.aten.sym_stride.int, torch.ops.aten.sym_storage_offset.default)
 
 
 def keep_pythons_arithmetic(graph: Graph, compiler: Compiler) -> list[Event]:
@@ -32,6 +35,24 @@ def keep_pythons_arithmetic(graph: Graph, compiler: Compiler) -> list[Event]:
                 reason = "the compiler scales a size in float32, and Python in float64"
                 events.append(event_for(node, report.CURED, reason, "the size is computed before the graph runs."))
                 nodes.set_place(node, Place.HOST)
+    return events + _host_unknown_sizes(graph)
+
+
+def _host_unknown_sizes(graph: Graph) -> list[Event]:
+    """The compiler works out strides and returned sizes from the symbols that are inputs.
+
+    Where inputs share memory, the graph gets their common base, and nothing passes it the sizes of that.
+    """
+    inputs = map(nodes.value_of, graph.find_nodes(op="placeholder"))
+    given = {value.node.expr for value in inputs if isinstance(value, torch.SymInt)}
+    strides = (node for query in _LAYOUT_QUERIES for node in graph.find_nodes(op="call_function", target=query))
+    returned = filter(nodes.is_size_arithmetic, graph.find_nodes(op="output")[0].all_input_nodes)
+    events = []
+    for node in [*strides, *returned]:
+        if nodes.place_of(node) is Place.GRAPH and not symbols_in(nodes.value_of(node)) <= given:
+            reason = "the compiler cannot work this number out from the sizes that it is given"
+            events.append(event_for(node, report.CURED, reason, "it is read before the graph runs."))
+            nodes.set_place(node, Place.HOST)
     return events
 
 

@@ -4,6 +4,9 @@ import pytest
 import torch
 from support import run, run_plain
 
+import fxfix
+from fxfix.passes import size_arithmetic
+
 
 def to_next_eight(x):
     return x * (-x.shape[0] % 8)
@@ -24,3 +27,25 @@ def test_sizes_are_computed_as_python_does(function):
 def test_arithmetic_that_is_the_same_is_left_alone():
     result = run(lambda x: x * (x.shape[0] % 8) + math.ceil(x.shape[0] / 4), [torch.ones(10)], dynamic=True)
     assert not result.report.events
+
+
+@pytest.mark.npu
+@pytest.mark.filterwarnings("ignore")
+def test_the_sizes_of_a_base_that_two_inputs_share(monkeypatch):
+    def double_and_read(upper, lower):
+        upper.mul_(2)
+        return lower + 1
+
+    def gradient(function, x, device):
+        whole = x.to(device).clone()
+        return torch.autograd.grad(function(whole[:3], whole[1:]).square().sum(), x)
+
+    def compiled():
+        torch._dynamo.reset()
+        return torch.compile(double_and_read, backend=fxfix.backend(), dynamic=True)
+
+    x = torch.randn(5, 7, requires_grad=True)
+    torch.testing.assert_close(gradient(compiled(), x, "npu"), gradient(double_and_read, x, "cpu"))
+    monkeypatch.setattr(size_arithmetic, "_host_unknown_sizes", lambda graph: [])
+    with pytest.raises(Exception, match="undefined sym"):
+        gradient(compiled(), x, "npu")
