@@ -184,3 +184,8 @@ class Recorder:
 
 def _all_but_values(e: Event) -> Hashable:
     return (e.kind, e.operator, e.reason, e.action, e.source, e.fault, e.cure, e.graph, e.caller, e.module)
+
+
+def tried(declined: Iterable[str]) -> str:
+    """The sentence that ends an event's action, if any replacement was given up."""
+    return f" Tried {listed}." if (listed := "; ".join(list(declined))) else ""

@@ -43,7 +43,7 @@ class Events:
         cure, kind = replacement.cure, report.CURED if replacement.fault else report.DECOMPOSED
         action = f"{cure.name}. {cure.summary}".strip() if cure else "PyTorch's decomposition."
         action += f" Then cured {', '.join(further)}." if further else ""
-        action += _tried(text for text, crashed in list(declined.items()) if crashed)
+        action += report.tried(text for text, crashed in list(declined.items()) if crashed)
         self._recorder.record(self._event(kind, form, call, fault, action, cure.name if cure else None))
 
     def uncured(
@@ -51,7 +51,7 @@ class Events:
     ) -> None:
         """It warns, or with `is_refused` raises."""
         kind, action = (report.CPU, "runs on the CPU.") if is_on_cpu else (report.OUTSIDE, "runs as it is, uncured.")
-        event = self._event(kind, form, call, fault, action + _tried(declined))
+        event = self._event(kind, form, call, fault, action + report.tried(declined))
         self._recorder.record(event, warn=not is_refused)
         if is_refused:
             raise StrictError(f"strict=True, but this call has no cure on the NPU.\n{event}")
@@ -79,7 +79,3 @@ def _location() -> Location:
     if node and not location["source"]:  # autograd's thread has no frame of the user's
         location["source"] = f"the backward pass, in {node.name()}"
     return location
-
-
-def _tried(declined: Iterable[str]) -> str:
-    return f" Tried {listed}." if (listed := "; ".join(list(declined))) else ""

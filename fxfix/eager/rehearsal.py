@@ -18,7 +18,6 @@ from fxfix.patterns import catalogue, memory, operators
 from fxfix.patterns.arguments import describe
 from fxfix.patterns.fault import ACLNN, Call, Decline, Trigger
 from fxfix.patterns.matching import Replacement
-from fxfix.patterns.whole_numbers import kept_whole
 from fxfix.target import Target
 
 _MAX_DECOMPOSED_CALLS = 1000
@@ -127,8 +126,7 @@ def rehearse(replacement: Replacement, call: Call) -> None:
     try:
         with _faked(call.op, call.args, call.kwargs) as fakes:
             with _Measuring(job, torch.inf if replacement.cure else _MAX_DECOMPOSED_CALLS):
-                with contextlib.nullcontext() if replacement.cure else kept_whole(call, *fakes):
-                    replacement.compute(*fakes)
+                replacement.checked(call, *fakes)
     except Decline:
         raise
     except Exception as error:  # it may read values, which the real run has; if not, that run raises this again

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -189,6 +189,8 @@ class Ladder:
         below = dataclasses.replace(lineage, calls=(*lineage.calls, _key(node, call)))
         declined: dict[str, Decline] = {}
         for replacement in self._matcher.replacements(call, trouble.faults, self._may_be_refused(lineage)):
+            if replacement.cure is None and any(isinstance(decline, _Requested) for decline in declined.values()):
+                break  # ours may have been written because PyTorch's decomposition is wrong
             made_by = below.faults | ({replacement.fault.name} if replacement.fault else set())
             try:
                 gm = traced(replacement, node, call, self._compiler.holds_values_only and not lineage.outside)
@@ -197,14 +199,14 @@ class Ladder:
             except Decline as decline:
                 declined[f"{replacement.name}: {decline}"] = decline
                 continue
-            action += _tried(text for text, decline in declined.items() if isinstance(decline, Crash))
+            action += report.tried(text for text, decline in declined.items() if isinstance(decline, Crash))
             place = Place.OUTSIDE if lineage.outside else Place.GRAPH
             return dataclasses.replace(_replaced(replacement, trouble, place, action), replacement=gm, further=further)
         if must_stay_a_view(node):
             return _Outcome(Place.HOST)
         if lineage.outside or call.routes == _EAGER:
-            return _on_cpu(node, trouble, _tried(declined))
-        return self._leave(node, call, lineage, _cause(trouble, declined.values(), lineage), _tried(declined))
+            return _on_cpu(node, trouble, report.tried(declined))
+        return self._leave(node, call, lineage, _cause(trouble, declined.values(), lineage), report.tried(declined))
 
     def _leave(self, node: Node, call: Call, lineage: _Lineage, trouble: _Trouble, tried: str = "") -> _Outcome:
         """Rungs 4 and 5: outside the graph the node meets the eager route's faults."""
@@ -273,10 +275,6 @@ def _cause(trouble: _Trouble, declines: Collection[Decline], lineage: _Lineage) 
         return _Trouble(REQUESTED)  # as `stft` follows the FFT that it is made of
     wasteful = next((decline for decline in declines if isinstance(decline, Wasteful)), None)
     return _Trouble(str(wasteful)) if wasteful and lineage.calls else trouble  # a part's reason is all that is shown
-
-
-def _tried(declined: Iterable[str]) -> str:
-    return f" Tried {listed}." if (listed := "; ".join(declined)) else ""
 
 
 def _replaced(replacement: Replacement, trouble: _Trouble, place: Place, action: str) -> _Outcome:

@@ -1,6 +1,6 @@
 """Trace one replacement for one node, and hold it to what every replacement must meet."""
 
-import contextlib
+import functools
 import operator
 from typing import Any
 
@@ -13,18 +13,13 @@ from fxfix.patterns import memory
 from fxfix.patterns.fault import Call, Decline, operator_name
 from fxfix.patterns.lowerings.prims import prims_to_aten
 from fxfix.patterns.matching import Replacement
-from fxfix.patterns.whole_numbers import kept_whole
 
 _MAX_DECOMPOSED_NODES = 1000
 
 
 def traced(replacement: Replacement, node: Node, call: Call, values_only: bool) -> GraphModule:
     """A graph that can stand for the node. Raises `Decline` if this replacement gives none."""
-
-    def compute(args: Any, kwargs: Any) -> Any:
-        with contextlib.nullcontext() if replacement.cure else kept_whole(call, args, kwargs):
-            return replacement.compute(args, kwargs)
-
+    compute = functools.partial(replacement.checked, call)
     try:
         gm = trace(compute, node, must_stay_a_view(node), prims_to_aten(), keep_flags=not values_only)
     except Exception as error:

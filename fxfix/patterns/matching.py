@@ -1,5 +1,6 @@
 """Which faults a call meets, and what may replace it: the one matcher, for graphs, inductor's table and eager."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from fxfix.patterns.arguments import call_by_name
 from fxfix.patterns.decomposition import decompositions_of
 from fxfix.patterns.fault import Call, Cure, Decline, Fault, Operator, Trigger
 from fxfix.patterns.selection import Selection
+from fxfix.patterns.whole_numbers import kept_whole
 from fxfix.target import Target
 
 MAX_STEPS = 12  # replacements within replacements
@@ -36,6 +38,11 @@ class Replacement:
     @property
     def name(self) -> str:
         return self.cure.name if self.cure else "decomposition"
+
+    def checked(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """`compute`, for a trace or a rehearsal: a decomposition that takes integers through fractions declines."""
+        with contextlib.nullcontext() if self.cure else kept_whole(call, args, kwargs):
+            return self.compute(args, kwargs)
 
     def failure(self, error: Exception, op: Operator) -> Exception:
         """What to raise for an error met in running or tracing this: mostly a `Decline`, so that the next is tried."""
