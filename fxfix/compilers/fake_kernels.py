@@ -51,6 +51,7 @@ def install(disabled: Collection[str] = ()) -> None:
                 if op := find_operator(cure.ops[0]):
                     undo = _installed[cure.name] = contextlib.ExitStack()
                     _INSTALLERS.get(fault, _for_npu_tensors)(undo, op, fault, cure)
+                    FakeTensorMode.cache_clear()  # it may hold results from without the cure
 
 
 @contextlib.contextmanager
@@ -182,6 +183,7 @@ _INSTALLERS = {
     tracing.TRACED_ODD_ISTFT: _for_composite,
     tracing.TRACED_UNFOLD_BACKWARD: _for_decomposition,
     tracing.TRACED_VIEW_AS_COMPLEX: _before_meta_kernel,
+    tracing.TRACED_NONZERO_LAYOUT: _before_meta_kernel,
     grouped_matmul.TRACED_GROUPED_MM: _before_meta_kernel,
     missing_fakes.MISSING_FAKE_KERNEL: _where_missing,
     missing_fakes.FAKE_FALLBACK: _in_fallback,

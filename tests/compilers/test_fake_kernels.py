@@ -121,3 +121,35 @@ def test_no_real_kernel_is_launched_on_fake_tensors():
     assert "traced_real_kernel" in run(function, inputs).faults
     with pytest.raises(Exception, match="not allocated yet"):
         run(lambda x: (x * 2).fill_diagonal_(3), inputs[:1], disable=["traced_real_kernel"])
+
+
+@pytest.mark.npu
+def test_a_returned_unfold_along_a_negative_axis_has_its_gradient():
+    inputs, options = [torch.randn(3, 5, 7, requires_grad=True)], {"target": "A2"}
+    with pytest.raises(RuntimeError, match="aclnnUnfoldGrad"):
+        run(lambda x: (x.unfold(-2, 2, 2), x * 2), inputs, disable=["traced_unfold_axis"], **options)
+    run(lambda x: (x.unfold(-2, 2, 2), x * 2), inputs, **options)
+
+
+@pytest.mark.npu
+def test_nonzero_static_is_traced_in_the_layout_that_eager_gives_it():
+    def function(x):
+        return torch.nonzero_static(x, size=3).view(-1)
+
+    with pytest.raises(Exception, match="Cannot view"):
+        run(function, [torch.eye(2)], disable=["traced_nonzero_layout"])
+    run(function, [torch.eye(2)])
+
+
+@pytest.mark.npu
+def test_attention_of_no_batch_no_queries_or_no_keys():
+    def attention(*operands):
+        return F.scaled_dot_product_attention(*operands)
+
+    def inputs(batch, queries, keys):
+        return [torch.randn(batch, 2, length, 8, requires_grad=True) for length in (queries, keys, keys)]
+
+    with pytest.raises(Exception, match="query"):
+        run(attention, inputs(0, 3, 3), disable=["traced_attention"])
+    for sizes in (0, 3, 3), (2, 0, 3), (2, 3, 0):
+        run(attention, inputs(*sizes))

@@ -38,6 +38,7 @@ from fxfix.patterns.fault import (
     Scope,
 )
 from fxfix.patterns.lowerings.convolution import by_parts, smaller_convolutions
+from fxfix.patterns.numbers import is_integral
 from fxfix.patterns.toolkit import along, aten, is_static
 
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
@@ -181,9 +182,9 @@ CONV_TRANSPOSED_3D_FILTER = Fault(
 CONV_INTEGERS = Fault(
     "conv_integers",
     op=_FORWARD,
-    when=lambda x: x.dtype == torch.int64,
+    when=lambda x: is_integral(x.dtype),
     mended=lambda call: lowers_without(call, "Conv2D", "Conv3D", "Conv2DTranspose", "Conv3DTranspose"),
-    reason="GE's convolutions take no int64",
+    reason="GE's convolutions take no integers but int8, and give int32 for that",
     applies=Scope(routes={GE}),
     evidence=_PROTOTYPE,
     examples=[Example(F.conv1d, lambda: [torch.arange(12).view(1, 2, 6), torch.arange(12).view(3, 2, 2)])],

@@ -138,6 +138,41 @@ def shape_of_unfold_backward(grad_in: Tensor, input_sizes: Sequence[int], dim: i
     return grad_in.new_empty(input_sizes)
 
 
+TRACED_UNFOLD_AXIS = Fault(
+    "traced_unfold_axis",
+    trigger=Trigger.TRACING,
+    reason="PyTorch redoes a returned view outside the graph, where the gradient of `unfold` takes no negative axis",
+    evidence=ReadInSource("CANN ops-math, conversion/unfold_grad/op_api/aclnn_unfold_grad.cpp"),
+    examples=[Example(lambda x: x.unfold(-1, 4, 2), lambda: [torch.randn(2, 10, requires_grad=True)])],
+)
+
+
+@TRACED_UNFOLD_AXIS.cure_for(aten.unfold.default)
+def unfold_from_front(x: Tensor, dimension: int, size: int, step: int) -> Any:
+    """Count the axis from the front."""
+    if dimension >= 0 or not x.requires_grad:
+        return NotImplemented
+    return x.unfold(canonicalize_dim(x.dim(), dimension), size, step)
+
+
+TRACED_NONZERO_LAYOUT = Fault(
+    "traced_nonzero_layout",
+    trigger=Trigger.TRACING,
+    reason="a trace gives `nonzero_static` the transposed layout that it has on a GPU, and `view` refuses that",
+    evidence=ReadInSource("PyTorch, torch/_meta_registrations.py"),
+    examples=[Example(lambda x: torch.nonzero_static(x, size=3).view(-1), lambda: [torch.eye(2)])],
+)
+
+
+@TRACED_NONZERO_LAYOUT.cure_for(aten.nonzero_static.default)
+def rows_of_places(x: Any, *, size: int, fill_value: int = -1) -> Any:
+    """Give it the layout that it has in eager mode."""
+    if x.device.type != "npu":
+        return NotImplemented
+    with x.fake_mode:
+        return x.new_empty((size, x.dim()), dtype=torch.int64)
+
+
 TRACED_VIEW_AS_COMPLEX = Fault(
     "traced_view_as_complex",
     trigger=Trigger.TRACING,

@@ -238,3 +238,12 @@ def test_the_reported_bfloat16_layer_trains_and_is_widened_on_request():
     result = run(layer, inputs, target="A2:8.0.0", enable=["conv_bfloat16"])
     nodes = [node for graph in result.graphs for node in calls(graph.fx.graph) if "convolution" in str(node.target)]
     assert [node.args[0].meta["val"].dtype for node in nodes] == [torch.float32] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], ids=str)
+def test_integers_of_any_width_are_convolved_exactly(dtype):
+    def function(x, weight):
+        return F.conv2d(x, weight, stride=(1, 64), padding=1)
+
+    inputs = [torch.randint(-99, 99, shape).to(dtype) for shape in ((1, 2, 3, 70), (3, 2, 2, 1))]
+    assert "Conv2D" not in run(function, inputs, **EXACT).ge_types

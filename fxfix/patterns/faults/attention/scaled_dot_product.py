@@ -91,7 +91,10 @@ def lay_out_as_the_query(call: Call, **given: Any) -> Any:
 TRACED_ATTENTION = Fault(
     "traced_attention",
     trigger=Trigger.TRACING,
-    reason="torch_npu's attention pins every dynamic size, so each new length compiles again; nor does it broadcast",
+    reason=(
+        "torch_npu's attention pins every dynamic size, so each new length compiles again; nor does it broadcast, or"
+        " take an empty operand"
+    ),
     evidence=_SOURCE,
     examples=[
         Example(
@@ -127,6 +130,13 @@ def _is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) ->
     return bool(0 < shared <= heads <= _MAX_HEADS and heads % shared == 0 and 0 < query.shape[3] <= _MAX_WIDTH)
 
 
+def _of_nothing(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> Tensor:
+    """Zeros, whose gradients are zeros. torchair leaves an empty operand out, and the kernel needs all three."""
+    batch = query.shape[:-2] if enable_gqa else torch.broadcast_shapes(*(x.shape[:-2] for x in (query, key, value)))
+    nothing = torch.cat([x.flatten()[:0] for x in (query, key, value)]).sum(dtype=query.dtype)
+    return query.new_zeros(*batch, query.shape[-2], value.shape[-1]) + nothing
+
+
 @TRACED_ATTENTION.cure_for(aten.scaled_dot_product_attention.default)
 def attention_with_symbolic_sizes(
     query: Tensor,
@@ -142,6 +152,8 @@ def attention_with_symbolic_sizes(
     """Make torch_npu's choice in Python, where only the number of heads and their width need be known."""
     operands = [x for x in (query, key, value, attn_mask) if x is not None]
     is_invalid = not query.dtype == key.dtype == value.dtype or is_causal and attn_mask is not None
+    if not is_invalid and any(is_static(size) and size == 0 for size in (*query.shape[:-1], *value.shape)):
+        return _of_nothing(query, key, value, enable_gqa)
     if is_invalid or is_static(*operands) and not _broadcasts(query, key, value):
         return NotImplemented
     if _broadcasts(query, key, value):
