@@ -28,6 +28,10 @@ def names() -> list[str]:
     return list(_table()["operators"])
 
 
+def is_listed(operator: str) -> bool:
+    return operator in _table()["operators"]
+
+
 def sample(operator: str) -> Any:
     """The call that was made, as data."""
     return _table()["operators"][operator]["call"]

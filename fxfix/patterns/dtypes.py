@@ -38,7 +38,7 @@ def refused_dtypes(op: Any, target: Target) -> frozenset[torch.dtype]:
 
 def may_exist(op: Any, dtype: torch.dtype) -> bool:
     """False if the tables know the operator, and the CPU lacks it for this dtype. They then say nothing of a chip."""
-    return str(op) not in operators.names() or dtype in _named(operators.valid_dtypes(str(op)))
+    return not operators.is_listed(str(op)) or dtype in _named(operators.valid_dtypes(str(op)))
 
 
 def mistyped_dtypes(op: Any, target: Target) -> frozenset[torch.dtype]:

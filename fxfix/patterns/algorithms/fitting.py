@@ -37,6 +37,8 @@ def fitted(function: Unary, middle: float, degree: int, end: float = math.inf) -
         with for_real():
             return list(map(float, Chebyshev.interpolate(on_interval, degree).convert(kind=Polynomial).coef))
 
+    if end < math.inf:  # the other form is a difference of large numbers here, and this one has no value at infinity
+        return lambda x: horner(coefficients(), stretch * x / (x + middle) - 1)
     return lambda x: horner(coefficients(), (stretch - 1) - stretch * middle / (x + middle))
 
 

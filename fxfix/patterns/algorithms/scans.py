@@ -54,7 +54,9 @@ def times_power(x: Tensor, exponent: Tensor, base: int = 4) -> Tensor:
     """`x * base**exponent` for a base of 2 or 4. A table makes it exact, which a kernel's `pow` need not be."""
     most = math.frexp(torch.finfo(exponent.dtype).max)[1] - 2
     places = (exponent.clamp(-most, most) + most).int().flatten()
-    factor = table(x.device, _powers_of_two, most, exponent.dtype).index_select(0, places).reshape(exponent.shape)
+    factor = table(x.device, _powers_of_two, most, exponent.dtype).index_select(0, places)
+    if exponent.dim() != 1:  # even an idle reshape takes sympy minutes, if the length is a product of symbols
+        factor = factor.reshape(exponent.shape)
     return x * factor * factor if base == 4 else x * factor
 
 

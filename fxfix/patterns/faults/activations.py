@@ -75,7 +75,7 @@ def fill_with_zeros(grad_output: Tensor, x: Tensor, threshold: float, call: Call
 def fill_beyond_bounds(grad_output: Tensor, x: Tensor, min_val: float, max_val: float, call: Call) -> Tensor:
     """Write zeros where the unit is closed."""
     x = x if is_exact(min_val, x.dtype) and is_exact(max_val, x.dtype) else widened(x)
-    return grad_output.to(call.result.dtype).masked_fill((x <= min_val) | (x >= max_val), 0)
+    return grad_output.to(call.result.dtype).masked_fill(~((x > min_val) & (x < max_val)), 0)
 
 
 @GRADIENT_MASK.cure_for(aten.hardsigmoid_backward.default, name="fill_with_zeros")

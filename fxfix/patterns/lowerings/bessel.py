@@ -51,20 +51,21 @@ def _decaying(order: int, K: Unary, scaled_K: Unary, I: Unary) -> tuple[Unary, U
 
 def _oscillating(order: int, J: Unary, Y: Unary) -> tuple[Unary, Unary]:
     """J and Y. Far from zero they are a sine and a cosine, with amplitudes that change slowly."""
-    P = _beyond(lambda x: (J(x) * x.cos() + Y(x) * x.sin()) * x.sqrt(), 4)
-    Q = _beyond(lambda x: (J(x) * x.sin() - Y(x) * x.cos()) * x.sqrt(), 4)
+    lag = (2 * order + 1) * math.pi / 4  # eager rounds the phase after taking this off, and at large x that shows
+    P = _beyond(lambda x: (J(x) * (x - lag).cos() + Y(x) * (x - lag).sin()) * x.sqrt(), 4)
+    Q = _beyond(lambda x: (J(x) * (x - lag).sin() - Y(x) * (x - lag).cos()) * x.sqrt(), 4)
     even = _even(lambda x: J(x) / x**order, 4, 10)
     rest = _even(lambda x: (Y(x) - (x.log() * J(x) - order / x) * (2 / math.pi)) / x**order, 4, 10)
 
     def first(x: Tensor) -> Tensor:
         size = x.abs()
-        far = (P(size) * size.cos() + Q(size) * size.sin()) / size.sqrt()
+        far = (P(size) * (size - lag).cos() + Q(size) * (size - lag).sin()) / size.sqrt()
         return torch.where(size <= 4, even(x) * x, far * x.sign()) if order else torch.where(size <= 4, even(x), far)
 
     def second(x: Tensor) -> Tensor:
         near = x.log() * even(x) * (2 / math.pi) + rest(x)
         near = (near * x - (2 / math.pi) / x if order else near).masked_fill(x == 0, -math.inf)
-        return torch.where(x <= 4, near, (P(x) * x.sin() - Q(x) * x.cos()) / x.sqrt())
+        return torch.where(x <= 4, near, (P(x) * (x - lag).sin() - Q(x) * (x - lag).cos()) / x.sqrt())
 
     return first, second
 

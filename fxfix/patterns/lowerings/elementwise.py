@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fxfix.patterns.algorithms.complex_parts import from_pairs, pairs_of
 from fxfix.patterns.algorithms.scans import split_exponent, times_power
 from fxfix.patterns.dtypes import SIGNED_OF_SIZE
 from fxfix.patterns.fault import Call, Decline
@@ -142,7 +143,9 @@ def frexp_by_logarithm(x: Tensor) -> tuple[Tensor, Tensor]:
 
 @lowering(aten.exp2.default)
 def exp2_by_pow(x: Tensor, call: Call) -> Tensor:
-    """Use `pow`."""
+    """Use `pow`, or for a complex number `exp`."""
+    if x.is_complex():  # a complex product would spread an infinite part to the other
+        return from_pairs(pairs_of(x) * math.log(2)).exp()
     return torch.pow(2.0, x.to(call.result.dtype))
 
 

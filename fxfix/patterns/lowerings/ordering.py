@@ -6,6 +6,7 @@ from torch import Tensor
 from fxfix.patterns.algorithms.scans import count_so_far, places_along, sorted_places
 from fxfix.patterns.fault import Call, Decline
 from fxfix.patterns.lowering import lowering
+from fxfix.patterns.numbers import is_integral
 from fxfix.patterns.toolkit import aten, is_at_most
 
 Found = tuple[Tensor, Tensor]  # values, and their indices
@@ -69,7 +70,7 @@ def median_of_all(x: Tensor, call: Call) -> Tensor:
     """Sort the flattened tensor, and take the lower middle."""
     if x.numel() != 0:
         return median_by_sort(x.flatten(), 0, False, call)[0]
-    if not x.is_floating_point():
+    if is_integral(x.dtype):
         raise Decline("an empty integer tensor has no median")
     return x.new_full((), torch.nan)
 

@@ -66,12 +66,16 @@ def _lengths(differences: Tensor, p: float) -> Tensor:
 
 def _slopes(differences: Tensor, p: float, lengths: Tensor, grad: Tensor) -> Tensor:
     """The gradient of each difference, which is zero where the norm has none."""
-    lengths, weights = lengths.unsqueeze(-1), differences.sign() * grad.unsqueeze(-1)
-    if p in (0, 1):
-        return weights * p
-    if p == math.inf:
-        return weights * (differences.abs() == lengths)
-    return (weights * (differences.abs() / lengths) ** (p - 1)).masked_fill(differences == 0, 0)
+    if p == 0:
+        return torch.zeros_like(differences)
+    signs = torch.where(differences != differences, differences, differences.sign())
+    lengths, weights = lengths.unsqueeze(-1), signs * grad.unsqueeze(-1)
+    if p == 1:
+        return weights
+    if p == math.inf:  # one where the difference is the longest, and NaN beside an infinity, as in eager
+        return weights * (1 - (differences.abs() - lengths).abs().ceil().clamp(max=1))
+    slopes = weights * (differences.abs() / lengths) ** (p - 1)
+    return slopes.masked_fill(differences == 0 if p < 1 else lengths == 0, 0)
 
 
 @lowering(aten._cdist_forward.default)

@@ -1,12 +1,15 @@
 """Minima, maxima and variances, from the reductions that do convert: `max`, `any`, `sum` and `mean`."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxfix.patterns.algorithms.scans import places_along
 from fxfix.patterns.fault import Call
 from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, is_static, widened
@@ -107,6 +110,14 @@ def std(x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim:
     return (root * scale.reshape(root.shape)).to(x.dtype.to_real())
 
 
+def _as_running_terms(x: Tensor, axes: list[int]) -> Tensor:
+    """Eager keeps a running mean, which the element after an infinity turns into NaN."""
+    if not axes or x.is_complex():
+        return x
+    is_followed = functools.reduce(operator.or_, (places_along(x, axis) < x.shape[axis] - 1 for axis in axes))
+    return x.masked_fill(is_followed & (x.abs() == math.inf), math.nan)
+
+
 @lowering(aten.var_mean.correction, aten.std_mean.correction, name="two_passes")
 def spread_and_mean(x: Tensor, dim: Sequence[int] | None, keepdim: bool, call: Call, **rest: Any) -> Any:
     """Take the mean, and then sum the squared distances from it.
@@ -115,5 +126,5 @@ def spread_and_mean(x: Tensor, dim: Sequence[int] | None, keepdim: bool, call: C
     """
     axes, spread = reduced_axes(x, dim), var if call.op is aten.var_mean.correction else std
     count = _count(x, axes)
-    mean = (widened(x) / count).sum(axes, keepdim) if count != 0 else x.mean(axes, keepdim)
+    mean = (_as_running_terms(widened(x), axes) / count).sum(axes, keepdim) if count != 0 else x.mean(axes, keepdim)
     return spread(x, dim, keepdim=keepdim, **rest), mean.to(x.dtype)

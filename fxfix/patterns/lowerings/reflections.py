@@ -1,5 +1,7 @@
 """The QR factorisation of small real matrices, by unrolled Householder reflections in LAPACK's convention."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,15 +10,17 @@ from fxfix.patterns.lowerings.small_matrices import identity, numbered
 from fxfix.patterns.toolkit import aten
 
 
-def _reflected(B: Tensor, vector: Tensor, tau: Tensor) -> Tensor:
-    return B - vector * (tau * (vector * B).sum(-2, keepdim=True))
+def _reflected(B: Tensor, vector: Tensor, tau: Tensor, is_above: Tensor) -> Tensor:
+    """The rows above the vector, and all for a zero `tau`, take no part: times zero, an infinity would be NaN."""
+    along = (vector * B.masked_fill(is_above, 0)).sum(-2, keepdim=True)
+    return torch.where(is_above | (tau == 0), B, B - vector * (tau * along))
 
 
 def _times_q(A: Tensor, tau: Tensor, B: Tensor, transpose: bool = False) -> Tensor:
     rows, _ = numbered(A)
     for k in range(tau.shape[-1])[:: 1 if transpose else -1]:
         vector = A[..., k, None].masked_fill(rows < k, 0).masked_fill(rows == k, 1)
-        B = _reflected(B, vector, tau[..., k, None, None])
+        B = _reflected(B, vector, tau[..., k, None, None], rows < k)
     return B
 
 
@@ -28,11 +32,12 @@ def reflect_each_column(x: Tensor) -> tuple[Tensor, Tensor]:
         head, tail = x[..., k, k, None, None], x[..., k, None].masked_fill(rows <= k, 0)
         largest = tail.abs().amax(-2, keepdim=True)
         is_done, scale = largest == 0, torch.maximum(largest, head.abs())  # scaled, so that no square overflows
+        scale = scale.masked_fill(scale == math.inf, 1)
         length = ((tail / scale).square().sum(-2, keepdim=True) + (head / scale).square()).sqrt() * scale
         diagonal = torch.where(is_done, head, torch.where(head < 0, length, -length))
         taus.append((1 - head / diagonal).masked_fill(is_done, 0))
         vector = (tail / (head - diagonal)).masked_fill(is_done, 0)
-        later = torch.where(columns > k, _reflected(x, vector.masked_fill(rows == k, 1), taus[-1]), x)
+        later = torch.where(columns > k, _reflected(x, vector.masked_fill(rows == k, 1), taus[-1], rows < k), x)
         x = torch.where((columns == k) & (rows >= k), torch.where(rows == k, diagonal, vector), later)
     return x, torch.cat(taus, -1).squeeze(-2) if taus else x.new_zeros(*x.shape[:-2], 0)
 

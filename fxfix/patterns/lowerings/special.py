@@ -98,9 +98,13 @@ def _polygamma(n: int) -> Unary:
 
     def polygamma(x: Tensor) -> Tensor:
         value = scale * rest(x.abs()) * (x.abs() + 1) ** -n
-        periodic = horner(derivative.coef.tolist(), _cot_pi(x)) * math.pi ** (n + 1)
-        reflected = ((-1) ** n * value - periodic).masked_fill(x == x.round(), scale * math.inf)
-        return torch.where(x < 0, reflected, value + scale * x.abs() ** -(n + 1))
+        if n == 1:  # eager rounds pi times x, and so stays finite at the poles
+            reflected = (math.pi / (x * math.pi).sin()).square() - value
+        else:
+            periodic = horner(derivative.coef.tolist(), _cot_pi(x)) * math.pi ** (n + 1)
+            reflected = ((-1) ** n * value - periodic).masked_fill(x == x.round(), scale * math.inf)
+        value = torch.where(x < 0, reflected, value + scale * x.abs() ** -(n + 1))
+        return value if n == 1 else value.masked_fill(x == math.inf, math.nan)  # as eager's zeta function does
 
     return polygamma
 

@@ -16,13 +16,12 @@ _IN_FLOAT32: dict[str, Function] = {
     "LeakyRelu": lambda a, x: torch.where(x > 0, x, x * a.negative_slope),
     "LeakyReluGrad": lambda a, grad, x: torch.where(x > 0, grad, grad * a.negative_slope),
     "Elu": lambda a, x: aten.elu(x, a.alpha, a.scale, a.input_scale),
-    "EluGradV2": lambda a, grad, x: aten.elu_backward(grad, a.alpha, a.scale, a.input_scale, a.is_result, x),
     "Gelu": lambda a, x: F.gelu(x, approximate="tanh"),  # the formula is in activation/gelu/README.md
     "GeluGrad": lambda a, grad, x, y: aten.gelu_backward(grad, x, approximate="tanh"),
     "Swish": lambda a, x: F.silu(x) if a.scale == 1 else x * torch.sigmoid(a.scale * x),
     "Mish": lambda a, x: F.mish(x),
     "HardSwish": lambda a, x: F.hardswish(x),
-    "HardSwishGrad": lambda a, grad, x: aten.hardswish_backward(grad, x),
+    "HardSwishGrad": lambda a, grad, x: torch.where(x <= -3, 0, torch.where(x >= 3, grad, grad * (x / 3 + 0.5))),
     "HardSigmoid": lambda a, x: (x * a.alpha + a.beta).clamp(0, 1),
     "HardSigmoidGrad": lambda a, grad, x: grad * a.alpha * (x.abs() < 3),
     "HardtanhGrad": lambda a, x, grad: grad * ((x > a.min_val) & (x < a.max_val)),
@@ -41,6 +40,14 @@ for _name, _function in _IN_FLOAT32.items():
     define(_name, in_float32(_function))
 
 define("PRelu", lambda a, x, weight: torch.where(x > 0, x, x * per_channel(weight, x)))
+
+
+@defines("EluGradV2")
+@in_float32
+def elu_grad(a: Attributes, grad: Tensor, x: Tensor) -> Tensor:
+    """Written out, as the CPU's kernel answers for NaN by where the element lies in memory."""
+    below = x + a.alpha * a.scale if a.is_result else (x * a.input_scale).exp() * (a.alpha * a.scale)
+    return grad * torch.where(x > 0, a.scale, below * a.input_scale)
 
 
 @defines("ThresholdV2")

@@ -1,0 +1,58 @@
+"""NaN and infinities, and arguments so large that eager's own rounding shows, give what they give in eager."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from eager_cures import assert_lowerings_equal_eager
+from support import run
+
+SPECIAL = torch.tensor([torch.nan, torch.inf, -torch.inf, -0.0])
+
+
+def sprinkled(*shape):
+    """Few distinct values, one in six of them special."""
+    lots = torch.randint(24, shape)
+    return torch.where(lots < 4, SPECIAL[lots % 4], torch.randint(-4, 5, shape) / 2)
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1, (0, 2), (1, 2), None], ids=str)
+def test_the_mean_beside_a_variance_is_a_running_one(dim):
+    x = sprinkled(4, 30, 3)
+    assert_lowerings_equal_eager("reductions", lambda x: (*torch.var_mean(x, dim), *torch.std_mean(x, dim)), [x])
+
+
+@pytest.mark.parametrize("p", [0, 0.5, 1, 1.5, 2, 3, torch.inf])
+def test_the_gradient_of_a_distance(p):
+    points = [sprinkled(60, 2, 3).requires_grad_() for _ in range(2)]
+    assert_lowerings_equal_eager("products", lambda x, y: torch.cdist(x, y, p), points)
+
+
+@pytest.mark.parametrize("order", range(1, 5))
+def test_polygamma_at_its_poles(order):
+    x = torch.cat([SPECIAL, torch.arange(-9, 3, 0.5)])
+    assert_lowerings_equal_eager("special", lambda x: x.polygamma(order), [x], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["j0", "j1", "y0", "y1"])
+def test_a_bessel_function_far_out_has_eagers_phase(name):
+    function, x = getattr(torch.special, f"bessel_{name}"), torch.logspace(1, 12, 300)
+    assert_lowerings_equal_eager("bessel", lambda x: function(x) * x.sqrt(), [x], rtol=0, atol=1e-5)
+
+
+def test_an_infinite_power_of_two_has_no_phase():
+    assert_lowerings_equal_eager("elementwise", torch.exp2, [torch.complex(SPECIAL[1:], torch.zeros(3))])
+
+
+def test_an_infinity_does_not_reach_the_rows_that_are_already_reflected():
+    A = torch.tensor([[1, -1, -1], [-1, -2, torch.inf], [-1, 1, -0.5]])
+    assert_lowerings_equal_eager("reflections", lambda A: torch.linalg.qr(A).R[0].isnan(), [A])
+
+
+def test_nan_closes_a_relu6_as_in_a_large_tensor():
+    run(F.relu6, [sprinkled(256).requires_grad_()])
+
+
+@pytest.mark.slow
+def test_a_product_of_many_symbolic_axes_compiles():
+    inputs = [[torch.rand(shape) + 0.6] for shape in ((9, 2, 5, 4), (3, 2, 5, 2))]
+    assert run(lambda x: x.prod(), *inputs, dynamic=True, rtol=1e-4, atol=0).dynamo_graphs <= 2
