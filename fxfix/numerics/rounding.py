@@ -17,6 +17,7 @@ from fxfix.failures import must_pass_through
 from fxfix.internals import TorchDispatchMode, tree_leaves, tree_map
 
 aten = torch.ops.aten
+Dtypes = Mapping[torch.dtype, torch.dtype]
 MASK = -9000  # a number below this stands for minus infinity
 HALVES = (torch.float16, torch.bfloat16)
 # The spread of the errors in an operand and in a result, in units of the dtype's eps. Half precision accumulates in
@@ -25,6 +26,7 @@ _SPREADS = dict.fromkeys(HALVES, (0.2, 0.3)) | dict.fromkeys(
     (torch.float32, torch.complex64, torch.float64, torch.complex128), (4.0, 4.0)
 )
 _WIDER = {**dict.fromkeys(HALVES, torch.float32), torch.float32: torch.float64, torch.complex64: torch.complex128}
+_FROM_WHOLE = dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), torch.float64)
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 # These do not say which of several equal elements they pick. `max`, `argmax` and a stable sort do.
 _FREE_TIES = (aten.kthvalue, aten.mode, aten.median, aten.nanmedian, aten.topk, aten.sort)
@@ -40,6 +42,7 @@ class Rounding(TorchDispatchMode):
 
     def __init__(self, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._seed = seed
         self._generator = torch.Generator().manual_seed(seed)
         self._table = torch.randn(_TABLE, generator=self._generator, dtype=torch.float32, device="cpu")
         self._seen_to_round: set[Any] = set()
@@ -54,15 +57,22 @@ class Rounding(TorchDispatchMode):
             return self._with_other_ties(op, args, kwargs)
         name, floats = op.overloadpacket.__name__, list(filter(_is_float, tree_leaves((args, kwargs))))
         is_random = torch.Tag.nondeterministic_seeded in op.tags and not _ALWAYS_ROUNDS.search(name)
-        if not floats or is_random or _NEVER_ROUNDS.search(name):
+        if is_random or _NEVER_ROUNDS.search(name):
             return op(*args, **kwargs)
+        if not floats:  # the sine of an integer is rounded too
+            is_pointwise = torch.Tag.pointwise in op.tags and not op._schema.is_mutable
+            return self._pointwise(op, args, kwargs, _FROM_WHOLE) if is_pointwise else op(*args, **kwargs)
         if torch.Tag.pointwise in op.tags and all(tensor.dtype in _WIDER for tensor in floats):
-            return self._pointwise(op, args, kwargs)
+            return self._pointwise(op, args, kwargs, _WIDER)
         return self._accumulating(op, args, kwargs) if self._rounds(op, args, kwargs) else op(*args, **kwargs)
 
-    def _pointwise(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        precise = _run_as(_WIDER, op, args, kwargs)
+    def _pointwise(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], wider: Dtypes) -> Any:
+        precise: Any = (
+            _run_as(wider, op, args, kwargs) if op._schema.is_mutable else None
+        )  # before its input is written
         result = op(*args, **kwargs)
+        if _is_float(result) and not op._schema.is_mutable:
+            precise = _run_as(wider, op, args, kwargs)
         if _is_float(result) and _is_float(precise):
             nearest = result.to(precise.device)
             # What is exact stays exact, or whole numbers would not be whole. A mask swallows what is added to it.
@@ -119,9 +129,19 @@ class Rounding(TorchDispatchMode):
         given |= kwargs
         if given.get("stable") or not x.dim() or not x.numel():
             return op(*args, **kwargs)
+        if self._seed <= 2 and op.overloadpacket not in (aten.topk, aten.sort):  # among many, chance misses these two
+            values, indices = op(*args, **kwargs)
+            return values, indices.copy_(_place_of(values, x, given["dim"], last=self._seed == 2).view(indices.shape))
         order = torch.randperm(x.shape[given["dim"]], generator=self._generator, device="cpu").to(x.device)
         values, indices = op(torch.empty_like(x).copy_(x.index_select(given["dim"], order)), *args[1:], **kwargs)
         return values, indices.copy_(order[indices])
+
+
+def _place_of(values: Tensor, x: Tensor, dim: int, last: bool) -> Tensor:
+    """The first or the last place on the axis at which each of the chosen values stands."""
+    values = values if values.dim() == x.dim() else values.unsqueeze(dim)
+    is_there = ((x == values) | (x.isnan() & values.isnan())).float()
+    return x.shape[dim] - 1 - is_there.flip(dim).argmax(dim) if last else is_there.argmax(dim)
 
 
 def _is_float(value: Any) -> bool:
@@ -134,7 +154,7 @@ def _is_equal(narrow: Tensor, wide: Tensor) -> bool:
     return narrow.shape == wide.shape and bool(((narrow == wide) | wide.isnan()).all())
 
 
-def _converted(dtypes: Mapping[torch.dtype, torch.dtype], values: Any) -> Any:
+def _converted(dtypes: Dtypes, values: Any) -> Any:
     """Copies in other dtypes. An NPU has no float64, so those are made on the CPU."""
     present = {getattr(leaf, "dtype", leaf) for leaf in tree_leaves(values) if isinstance(leaf, Tensor | torch.dtype)}
     needs_cpu = any(narrow in present for narrow, wide in dtypes.items() if wide in _NARROWER)
@@ -149,9 +169,7 @@ def _converted(dtypes: Mapping[torch.dtype, torch.dtype], values: Any) -> Any:
     return tree_map(convert, values)
 
 
-def _run_as(
-    dtypes: Mapping[torch.dtype, torch.dtype], op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
+def _run_as(dtypes: Dtypes, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The result on converted copies, or None if the operator does not take them."""
     try:
         args, kwargs = _converted(dtypes, (args, kwargs))

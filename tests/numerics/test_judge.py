@@ -123,6 +123,22 @@ def test_any_of_several_equal_elements_may_be_chosen_but_no_other(choose):
     assert not compare(lambda x: (choose(x)[0], (choose(x)[1] + 1) % 9), tied, [distinct]).ok
 
 
+def test_the_first_and_the_last_of_very_many_ties_may_be_chosen():
+    x = torch.zeros(500, requires_grad=True)
+    for choose in (lambda x: x[0] * 1, lambda x: x[-1] * 1):
+        assert compare(choose, lambda x: x.kthvalue(9).values, [x]).ok
+
+
+def test_a_function_of_integers_is_rounded_unless_it_is_exact():
+    def bits(function, ulps=0):
+        return lambda x: function(x).view(torch.int32) + ulps
+
+    x = torch.arange(3, 9)
+    assert compare(bits(torch.lgamma, 1), bits(torch.lgamma), [x]).ok
+    assert not compare(bits(torch.lgamma, 1000), bits(torch.lgamma), [x]).ok
+    assert not compare(bits(lambda x: x / 2, 1), bits(lambda x: x / 2), [x]).ok
+
+
 def test_argmax_and_a_stable_sort_have_no_such_freedom():
     x = torch.tensor([1.0, 5, 5, 0])
     assert not compare(lambda x: x.argmax() + 1, torch.argmax, [x]).ok
