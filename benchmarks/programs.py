@@ -1,5 +1,6 @@
 """A random program: a few steps on two tensors, all settled by a seed."""
 
+import contextlib
 import random
 import re
 
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.program_steps import CURED, CUTTING, LINKS, PLAIN, VIEWS, WRITES
-from fxfix.numerics.copies import Copier
+from fxfix.numerics.copies import Copier, on_cpu
 
 MIXED, BACKWARD, DYNAMIC, ALIASING, CHAINS = FLAVOURS = ("dtypes", "backward", "dynamic", "aliasing", "views")
 _STEPS = [steps.split() for steps in (CURED, PLAIN, CUTTING, VIEWS, WRITES, LINKS)]
@@ -133,8 +134,11 @@ class Program:
         settings = ("seed", "shapes", "tensors", "second_input", "backward", "dynamic", "fallback")
         return f"{' '.join(f'{name}={getattr(self, name)}' for name in settings)}\n{self.source()}"
 
-    def results(self, backend=None, device="cpu"):
-        """For each shape: the outputs, the inputs afterwards, which of those share memory, and the gradients."""
+    def results(self, backend=None, device="cpu", modes=()):
+        """For each shape: the outputs, the inputs afterwards, which of those share memory, and the gradients.
+
+        The `modes` are contexts around the program and its backward. They do not touch the making of the inputs.
+        """
         scope = {"torch": torch, "F": F, "__name__": __name__}
         exec(self.source(), scope)
         function = (
@@ -143,13 +147,17 @@ class Program:
         found = {}
         for index, shape in enumerate(self.shapes):
             arguments, leaves = self._inputs(index, device)
-            outputs = function(*arguments)
+            with contextlib.ExitStack() as stack:
+                for mode in modes:
+                    stack.enter_context(mode)
+                outputs = function(*arguments)
+                gradients = _gradients(outputs, leaves)
             named = dict(zip(self.outputs, outputs, strict=True), x0=arguments[0], x1=arguments[1])
             memory = {name: x.untyped_storage().data_ptr() for name, x in named.items() if x.numel()}
             shared = [
                 (one, other) for one in memory for other in memory if one < other and memory[one] == memory[other]
             ]
-            named = {name: x.detach().cpu().clone() for name, x in named.items()} | _gradients(outputs, leaves)
+            named = {name: on_cpu(x).clone() for name, x in named.items()} | gradients
             found |= {
                 f"{name} ({index}: {shape})": x for name, x in (named | {"what shares memory": str(shared)}).items()
             }
@@ -160,4 +168,4 @@ def _gradients(outputs, leaves):
     outputs, generator = [output for output in outputs if output.requires_grad], torch.Generator().manual_seed(0)
     weights = [torch.randint(1, 4, y.shape, generator=generator).to(y.dtype).to(y.device) for y in outputs]
     found = torch.autograd.grad(outputs, leaves, weights, materialize_grads=True) if outputs else []
-    return {f"gradient {index}": gradient.detach().cpu() for index, gradient in enumerate(found)}
+    return {f"gradient {index}": on_cpu(gradient) for index, gradient in enumerate(found)}

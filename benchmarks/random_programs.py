@@ -19,41 +19,56 @@ import torch
 import torch._dynamo
 
 from benchmarks import journal, trials
+from benchmarks.other_kernels import OTHER_KERNELS
 from benchmarks.programs import Program
 from benchmarks.trials import EXCLUDED, FXFIX, PLAIN, RAISES, RIGHT, WRONG, Outcome
 from fxfix.numerics import Judge
 from fxfix.simulator import ge
 
+AMBIGUOUS = "as another of eager's kernels"
 
-def _problem(program, judge, backend, device):
+
+def _judge(program, *modes):
+    return Judge(program.results(modes=modes), lambda rounding: program.results(modes=(rounding, *modes)))
+
+
+def _compiled(program, backend, device):
     torch._dynamo.reset()
-    return judge(program.results(backend, device)).problem
+    return program.results(backend, device)
+
+
+def _is_explained(program, results, verdict):
+    """Is each result that is off what eager gives by other kernels of its own?"""
+    unexplained = set(verdict.problems)
+    for kernels in OTHER_KERNELS:
+        unexplained &= _judge(program, kernels())(results, skip=results.keys() - unexplained).problems.keys()
+    return not unexplained
 
 
 def _pytorch_compiles(program, judge):
     try:
-        return _problem(program, judge, "aot_eager", "cpu") is None
+        return judge(_compiled(program, "aot_eager", "cpu")).ok
     except Exception:
         return False
 
 
 def try_program(program, compiler=FXFIX):
     """Under fxfix, a program that PyTorch itself gets wrong when it compiles it for the CPU is excluded."""
-
-    def again(rounding):
-        with rounding:
-            return program.results()
-
     try:
-        judge = Judge(program.results(), again)
+        judge = _judge(program)
     except Exception as error:  # each step runs, but their backward need not
         return Outcome([program.seed], EXCLUDED, trials.error_line(error))
     backend = trials.backend_for(compiler, fallback=program.fallback)
     try:
         with ge.watch() as graphs:
-            outcome = trials.outcome_of([program.seed], _problem(program, judge, backend, "npu"), backend, graphs)
+            results = _compiled(program, backend, "npu")
     except Exception as error:
         outcome = Outcome([program.seed], RAISES, trials.error_line(error))
+    else:
+        verdict = judge(results)
+        outcome = trials.outcome_of([program.seed], verdict.problem, backend, graphs)
+        if not verdict.ok and _is_explained(program, results, verdict):
+            outcome.status = AMBIGUOUS
     if compiler == FXFIX and outcome.status != RIGHT and not _pytorch_compiles(program, judge):
         outcome.status = EXCLUDED
     return outcome
@@ -64,7 +79,9 @@ def measure(seed, compiler):
         warnings.simplefilter("ignore")
         program = Program(seed)
         outcome = try_program(program, compiler)
-    return dataclasses.asdict(outcome) | {"program": str(program) if outcome.status in (WRONG, RAISES) else ""}
+    return dataclasses.asdict(outcome) | {
+        "program": str(program) if outcome.status in (WRONG, RAISES, AMBIGUOUS) else ""
+    }
 
 
 def sweep(seeds, options):
@@ -89,9 +106,9 @@ def sweep(seeds, options):
 
 
 def table(counts):
-    lines = ["| | Programs | Right | Silently wrong | Raise |", "|---|---|---|---|---|"]
+    lines = ["| | Programs | Right | As another of eager's kernels | Silently wrong | Raise |", "|---" * 6 + "|"]
     for compiler, count in counts.items():
-        cells = [sum(count.values()), count[RIGHT], count[WRONG], count[RAISES]]
+        cells = [sum(count.values()), count[RIGHT], count[AMBIGUOUS], count[WRONG], count[RAISES]]
         lines.append(f"| {'plain torchair' if compiler == PLAIN else compiler} | {' | '.join(map(str, cells))} |")
     return "\n".join(lines)
 

@@ -5,7 +5,8 @@ import torch
 
 from benchmarks import trials
 from benchmarks.programs import FLAVOURS, Program
-from benchmarks.random_programs import try_program
+from benchmarks.random_programs import AMBIGUOUS, try_program
+from fxfix.patterns.lowerings import scattering
 
 pytestmark = [pytest.mark.npu, pytest.mark.filterwarnings("ignore")]
 
@@ -21,6 +22,14 @@ def test_a_random_program_gives_eagers_results(seed):
     assert str(program) == str(Program(seed))
     outcome = try_program(program)
     assert outcome.status == trials.RIGHT, f"{outcome.problem}\n{program}"
+
+
+def test_a_result_is_counted_apart_only_if_another_of_eagers_kernels_gives_it(monkeypatch):
+    program = Program(130)  # the CPU counts a histogram in bfloat16, and so stops at 256
+    assert try_program(program).status == AMBIGUOUS
+    counted = scattering._counted
+    monkeypatch.setattr(scattering, "_counted", lambda *arguments: counted(*arguments) * 2)
+    assert try_program(program).status == trials.WRONG
 
 
 def test_calls_that_share_a_graph_are_parted_to_find_the_failures():
