@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from fxfix.passes.ladder import event_for
 from fxfix.passes.protocol import Compiler
 from fxfix.report import Event
 
+_NOT_WHOLE = (torch.SymFloat, torch.SymBool)
 _LAYOUT_QUERIES = (torch.ops.aten.sym_stride.int, torch.ops.aten.sym_storage_offset.default)
 
 
@@ -30,12 +32,29 @@ def keep_pythons_arithmetic(graph: Graph, compiler: Compiler) -> list[Event]:
                 events.append(event_for(node, report.CURED, reason, "it is written with a floor division."))
                 _as_floor_division(node)
     for rounding in (math.floor, math.ceil):
-        for node in graph.find_nodes(op="call_function", target=rounding):
-            if nodes.place_of(node) is Place.GRAPH and _is_inexact(node.args[0]):
-                reason = "the compiler scales a size in float32, and Python in float64"
-                events.append(event_for(node, report.CURED, reason, "the size is computed before the graph runs."))
-                nodes.set_place(node, Place.HOST)
-    return events + _host_unknown_sizes(graph)
+        inexact = (node for node in graph.find_nodes(op="call_function", target=rounding) if _is_inexact(node.args[0]))
+        events += _hosted(inexact, "the compiler scales a size in float32, and Python in float64")
+    return events + _host_returned_fractions(graph) + _host_unknown_sizes(graph)
+
+
+def _returned_numbers(graph: Graph) -> list[Node]:
+    """With those that are saved for the backward graph."""
+    return list(filter(nodes.is_size_arithmetic, graph.find_nodes(op="output")[0].all_input_nodes))
+
+
+def _hosted(numbers: Iterable[Node], reason: str) -> list[Event]:
+    events = []
+    for node in numbers:
+        if nodes.place_of(node) is Place.GRAPH:
+            events.append(event_for(node, report.CURED, reason, "it is computed before the graph runs."))
+            nodes.set_place(node, Place.HOST)
+    return events
+
+
+def _host_returned_fractions(graph: Graph) -> list[Event]:
+    """One is the label smoothing over the number of classes, which the gradient of `cross_entropy` needs."""
+    others = (node for node in _returned_numbers(graph) if isinstance(nodes.value_of(node), _NOT_WHOLE))
+    return _hosted(others, "the compiler makes every number that a graph returns a whole one")
 
 
 def _host_unknown_sizes(graph: Graph) -> list[Event]:
@@ -46,14 +65,8 @@ def _host_unknown_sizes(graph: Graph) -> list[Event]:
     inputs = map(nodes.value_of, graph.find_nodes(op="placeholder"))
     given = {value.node.expr for value in inputs if isinstance(value, torch.SymInt)}
     strides = (node for query in _LAYOUT_QUERIES for node in graph.find_nodes(op="call_function", target=query))
-    returned = filter(nodes.is_size_arithmetic, graph.find_nodes(op="output")[0].all_input_nodes)
-    events = []
-    for node in [*strides, *returned]:
-        if nodes.place_of(node) is Place.GRAPH and not symbols_in(nodes.value_of(node)) <= given:
-            reason = "the compiler cannot work this number out from the sizes that it is given"
-            events.append(event_for(node, report.CURED, reason, "it is read before the graph runs."))
-            nodes.set_place(node, Place.HOST)
-    return events
+    unknown = (node for node in [*strides, *_returned_numbers(graph)] if not symbols_in(nodes.value_of(node)) <= given)
+    return _hosted(unknown, "the compiler cannot work this number out from the sizes that it is given")
 
 
 def _fold_known_floats(graph: Graph) -> None:

@@ -5,6 +5,7 @@ import torch
 from support import run, run_plain
 
 import fxfix
+from fxfix.compilers.torchair import floats
 from fxfix.passes import size_arithmetic
 
 
@@ -49,3 +50,16 @@ def test_the_sizes_of_a_base_that_two_inputs_share(monkeypatch):
     monkeypatch.setattr(size_arithmetic, "_host_unknown_sizes", lambda graph: [])
     with pytest.raises(Exception, match="undefined sym"):
         gradient(compiled(), x, "npu")
+
+
+def smoothed_loss(scores, labels):
+    return torch.nn.functional.cross_entropy(scores, labels, label_smoothing=0.15)
+
+
+@pytest.mark.parametrize("cure", [(size_arithmetic, "_host_returned_fractions"), (floats, "_is_declared_narrow")])
+def test_a_fraction_of_a_size_reaches_the_backward_graph(cure, monkeypatch):
+    inputs = [[torch.randn(4, n, requires_grad=True), torch.randint(n, (4,))] for n in (3, 7)]
+    assert run(smoothed_loss, *inputs, dynamic=True).dynamo_graphs == 1
+    monkeypatch.setattr(*cure, lambda question: [])
+    with pytest.raises(AssertionError):
+        run(smoothed_loss, *inputs, dynamic=True)

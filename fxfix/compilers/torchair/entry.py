@@ -21,6 +21,7 @@ from fxfix.compilers.adapter import Job, boxed, unboxed
 from fxfix.compilers.torchair import attention
 from fxfix.compilers.torchair.conversion import Conversions
 from fxfix.compilers.torchair.defaults import state_defaults
+from fxfix.compilers.torchair.floats import with_floats_as_declared
 from fxfix.compilers.torchair.gears import Gears
 from fxfix.compilers.torchair.outputs import CheckedOnce, on_traced_devices
 from fxfix.errors import CompilerUnavailable, OptionError, unknown_name
@@ -85,7 +86,7 @@ class GeCompiler(Compiler):
             ge.attach(compiled, (self._job.options.target or Target()).family, self._job.recorder.note)
             for event in stated:
                 self._job.recorder.record(event)
-        runner = unboxed(compiled)
+        runner = with_floats_as_declared(example_inputs, unboxed(compiled))
         return on_traced_devices(gm, CheckedOnce(gm, runner) if symbols_in(list(example_inputs)) else runner)
 
 
