@@ -268,3 +268,14 @@ def test_generate_gives_the_cpus_tokens():
 def test_the_shortcut_for_a_causal_mask_gives_the_cpus_triangle(diagonal):
     mask = torch.rand(2048, 2048) > 0.5
     assert torch.equal(mask.npu().triu(diagonal).cpu(), mask.triu(diagonal))
+
+
+@pytest.mark.parametrize("norm", [torch.nn.LayerNorm, torch.nn.BatchNorm1d])
+def test_a_norm_with_weights_in_half_precision_trains(norm):
+    x, weights = torch.randn(2, 8, 6).bfloat16()
+
+    def gradient(dtype, device):
+        given = x.to(device, dtype).requires_grad_()
+        return torch.autograd.grad(norm(6).to(device, dtype)(given), given, weights.to(device, dtype))[0].cpu().float()
+
+    torch.testing.assert_close(gradient(torch.bfloat16, "npu"), gradient(torch.float32, "cpu"), rtol=0.02, atol=0.02)

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fxfix.simulator.values.common import BEFORE_A5, aten
+from fxfix.internals import tree_map_only
+from fxfix.simulator.values.common import BEFORE_A5, aten, wide
 from fxfix.simulator.values.registry import models
 
 
@@ -19,7 +20,13 @@ def batch_norm(eps: float, **given: Any) -> tuple[Tensor, Tensor, Tensor]:
 def batch_norm_backward(**given: Any) -> Any:
     if given["train"]:
         given["save_invstd"] = (given["save_invstd"] + given["eps"]).rsqrt()
-    return aten.native_batch_norm_backward(*given.values())
+    return aten.native_batch_norm_backward(*tree_map_only(Tensor, wide, list(given.values())))
+
+
+@models("aten::native_layer_norm_backward")
+def layer_norm_backward(**given: Any) -> Any:
+    """Beside weights in half precision the saved statistics are float32, which the CPU's kernel refuses."""
+    return aten.native_layer_norm_backward(*tree_map_only(Tensor, wide, list(given.values())))
 
 
 @models("aten::max_pool2d_with_indices", families=BEFORE_A5)

@@ -58,7 +58,8 @@ def threshold(a: Attributes, x: Tensor, limit: Tensor, value: Tensor | None = No
 @defines("PReluGrad")
 def prelu_grad(a: Attributes, grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     slope = per_channel(weight, x)
-    return torch.where(x > 0, grad, grad * slope), (grad * x * (x <= 0)).sum_to_size(slope.shape).reshape(weight.shape)
+    of_slope = torch.where(x > 0, 0, grad * x).sum_to_size(slope.shape)
+    return torch.where(x > 0, grad, grad * slope), of_slope.reshape(weight.shape)
 
 
 @defines("SoftmaxV2")
