@@ -7,6 +7,8 @@ from fxfix.patterns.fault import Call, Decline
 from fxfix.patterns.lowering import lowering
 from fxfix.patterns.toolkit import aten, widened
 
+_MEAN = 1  # a loss's reduction
+
 
 @lowering(aten.hardshrink_backward.default, aten.softshrink_backward.default)
 def shrink_backward(grad: Tensor, x: Tensor, lambd: float) -> Tensor:
@@ -42,3 +44,14 @@ def expm1_by_tanh(x: Tensor, call: Call) -> Tensor:
         raise Decline("it is for real numbers up to float32")
     x = widened(x.to(call.result.dtype))
     return ((x * 0.5).tanh() * (x.exp() + 1)).to(call.result.dtype)
+
+
+@lowering(aten.soft_margin_loss_backward.default)
+def soft_margin_slope(grad_output: Tensor, x: Tensor, target: Tensor, reduction: int, call: Call) -> Tensor:
+    """Write out the derivative.
+
+    PyTorch's takes one from a sigmoid, which leaves no digits once the margin is wide.
+    """
+    odds = (-widened(target) * widened(x)).exp()
+    slope = -widened(target) * odds / (1 + odds) * widened(grad_output)
+    return (slope / x.numel() if reduction == _MEAN else slope).to(call.result.dtype)

@@ -91,7 +91,7 @@ def cdist_by_broadcast(x1: Tensor, x2: Tensor, p: float) -> Tensor:
 def cdist_backward_by_broadcast(grad: Tensor, x1: Tensor, x2: Tensor, p: float, cdist: Tensor) -> Tensor:
     """Sum the slope of every difference, if the points have few coordinates."""
     if grad.numel() == 0:
-        raise Decline("with no distances, the gradient's shape is not the broadcast one")
+        return torch.zeros_like(x1)
     return _slopes(_differences(x1, x2), p, cdist, grad).sum(-2).to(x1.dtype)
 
 

@@ -155,3 +155,10 @@ def test_a_chebyshev_polynomial_that_has_overflowed_is_nan(kind):
     x, n = torch.tensor([[9.0], [-5.0]]), torch.tensor([0.0, 1, 2, 9, 100, 250])
     assert polynomial(x, n)[:, -1].isnan().all()
     assert_lowerings_equal_eager("special", polynomial, [x, n], rtol=1e-4, atol=0)
+
+
+def test_a_wide_margin_keeps_its_small_gradient():
+    x, target = torch.linspace(-30, 30, 40, requires_grad=True), torch.tensor([1.0, -1] * 20)
+    for reduction in ("mean", "sum", "none"):
+        loss = torch.nn.SoftMarginLoss(reduction=reduction)
+        assert_lowerings_equal_eager("activations", loss, [x, target], rtol=1e-5, atol=0)
