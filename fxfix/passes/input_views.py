@@ -1,7 +1,8 @@
-"""Outputs that are inputs, or views of them, are made from the real inputs after the graph has run.
+"""Outputs that are inputs, views of them, or numbers are made from the real inputs after the graph has run.
 
 A compiled graph has no views. Its compiler would rebuild one from the traced strides and offset, but nothing guards
 an input's offset: with batches sliced from one tensor, every backward pass would read the first batch.
+Of a number that is returned, or saved for backward, it keeps only the whole part, or may even make a tensor.
 """
 
 from collections.abc import Callable
@@ -11,17 +12,22 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from fxfix.graph import nodes
+from fxfix.graph.symbols import hoist_sizes
 from fxfix.graph.tracing import results_of
 from fxfix.passes.protocol import Runner
+from fxfix.patterns.arguments import SYMBOLIC
 
 
 def with_input_views_outside(gm: GraphModule, compile_graph: Callable[[GraphModule], Runner]) -> Runner:
-    results = results_of(gm)
-    recipes = {index: _recipe(result) for index, result in enumerate(results if _is_flat(results) else ())}
+    source, recipes = gm, _recipes(gm)
+    if not all(recipes.values()):  # a size is read from a tensor that the graph computes
+        source = nodes.copy_graph(gm)
+        hoist_sizes(source.graph)
+        recipes = _recipes(source)
     steps = {index: recipe for index, recipe in recipes.items() if recipe}
     if not steps:
         return compile_graph(gm)
-    views = _graph_of(gm, set().union(*steps.values()), [results[index] for index in steps]).forward
+    views = _graph_of(source, set().union(*steps.values()), [results_of(source)[index] for index in steps]).forward
     rest = nodes.copy_graph(gm)
     rest.graph.find_nodes(op="output")[0].args = (
         tuple(None if index in steps else result for index, result in enumerate(results_of(rest))),
@@ -43,16 +49,19 @@ def with_input_views_outside(gm: GraphModule, compile_graph: Callable[[GraphModu
     return run
 
 
-def _is_flat(results: Any) -> bool:
-    return isinstance(results, list | tuple)
+def _recipes(gm: GraphModule) -> dict[int, set[Node]]:
+    results = results_of(gm)
+    listed = enumerate(results if isinstance(results, list | tuple) else ())
+    return {index: _recipe(result) for index, result in listed if isinstance(result, Node) and _needs_no_graph(result)}
 
 
-def _recipe(result: Any) -> set[Node]:
+def _needs_no_graph(result: Node) -> bool:
+    value = nodes.value_of(result)
+    return isinstance(value, SYMBOLIC) or (isinstance(value, Tensor) and nodes.base_node(result).op == "placeholder")
+
+
+def _recipe(result: Node) -> set[Node]:
     """The nodes that make this output, if they are only inputs, views and sizes."""
-    if not isinstance(result, Node) or not isinstance(nodes.value_of(result), Tensor):
-        return set()
-    if nodes.base_node(result).op != "placeholder":
-        return set()
     recipe = nodes.reachable([result], lambda node: node.all_input_nodes if _is_cheap(node) else ())
     return recipe if all(map(_is_cheap, recipe)) else set()
 

@@ -17,7 +17,6 @@ from fxfix.passes.ladder import event_for
 from fxfix.passes.protocol import Compiler
 from fxfix.report import Event
 
-_NOT_WHOLE = (torch.SymFloat, torch.SymBool)
 _LAYOUT_QUERIES = (torch.ops.aten.sym_stride.int, torch.ops.aten.sym_storage_offset.default)
 
 
@@ -34,12 +33,7 @@ def keep_pythons_arithmetic(graph: Graph, compiler: Compiler) -> list[Event]:
     for rounding in (math.floor, math.ceil):
         inexact = (node for node in graph.find_nodes(op="call_function", target=rounding) if _is_inexact(node.args[0]))
         events += _hosted(inexact, "the compiler scales a size in float32, and Python in float64")
-    return events + _host_returned_fractions(graph) + _host_unknown_sizes(graph)
-
-
-def _returned_numbers(graph: Graph) -> list[Node]:
-    """With those that are saved for the backward graph."""
-    return list(filter(nodes.is_size_arithmetic, graph.find_nodes(op="output")[0].all_input_nodes))
+    return events + _host_unknown_strides(graph)
 
 
 def _hosted(numbers: Iterable[Node], reason: str) -> list[Event]:
@@ -51,22 +45,16 @@ def _hosted(numbers: Iterable[Node], reason: str) -> list[Event]:
     return events
 
 
-def _host_returned_fractions(graph: Graph) -> list[Event]:
-    """One is the label smoothing over the number of classes, which the gradient of `cross_entropy` needs."""
-    others = (node for node in _returned_numbers(graph) if isinstance(nodes.value_of(node), _NOT_WHOLE))
-    return _hosted(others, "the compiler makes every number that a graph returns a whole one")
-
-
-def _host_unknown_sizes(graph: Graph) -> list[Event]:
-    """The compiler works out strides and returned sizes from the symbols that are inputs.
+def _host_unknown_strides(graph: Graph) -> list[Event]:
+    """The compiler works out strides and offsets from the symbols that are inputs.
 
     Where inputs share memory, the graph gets their common base, and nothing passes it the sizes of that.
     """
     inputs = map(nodes.value_of, graph.find_nodes(op="placeholder"))
     given = {value.node.expr for value in inputs if isinstance(value, torch.SymInt)}
     strides = (node for query in _LAYOUT_QUERIES for node in graph.find_nodes(op="call_function", target=query))
-    unknown = (node for node in [*strides, *_returned_numbers(graph)] if not symbols_in(nodes.value_of(node)) <= given)
-    return _hosted(unknown, "the compiler cannot work this number out from the sizes that it is given")
+    unknown = (node for node in strides if not symbols_in(nodes.value_of(node)) <= given)
+    return _hosted(unknown, "the compiler cannot work this stride out from the sizes that it is given")
 
 
 def _fold_known_floats(graph: Graph) -> None:

@@ -2,11 +2,12 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import run, run_plain
 
 import fxfix
 from fxfix.compilers.torchair import floats
-from fxfix.passes import size_arithmetic
+from fxfix.passes import input_views, size_arithmetic
 
 
 def to_next_eight(x):
@@ -30,36 +31,62 @@ def test_arithmetic_that_is_the_same_is_left_alone():
     assert not result.report.events
 
 
+def smoothed_loss(scores, labels):
+    return F.cross_entropy(scores, labels, label_smoothing=0.15)
+
+
+@pytest.mark.parametrize(
+    "undone", [(input_views, "SYMBOLIC", ()), (floats, "_is_declared_narrow", lambda value: False)], ids=["out", "in"]
+)
+def test_a_fraction_of_a_size_reaches_the_backward_graph(undone, monkeypatch):
+    inputs = [[torch.randn(4, n, requires_grad=True), torch.randint(n, (4,))] for n in (3, 7)]
+    result = run(smoothed_loss, *inputs, dynamic=True)
+    assert result.dynamo_graphs == 1 and len(result.graphs) == 2
+    monkeypatch.setattr(*undone)
+    with pytest.raises(AssertionError):
+        run(smoothed_loss, *inputs, dynamic=True)
+
+
+def test_a_saved_number_that_is_also_made_a_tensor_stays_a_number(monkeypatch):
+    def loss(scores, labels, ignored):
+        return F.nll_loss(scores, labels, ignore_index=ignored)
+
+    inputs = [torch.randn(3, 5, 4, requires_grad=True), torch.randint(5, (3, 4)), 2]
+    run(loss, inputs, dynamic=True)
+    monkeypatch.setattr(input_views, "SYMBOLIC", ())
+    with pytest.raises(AssertionError, match="symint_outs"):
+        run(loss, inputs, dynamic=True)
+
+
+def double_and_read(first, second):
+    first.mul_(2)
+    return second + 1
+
+
+def assert_gradient_of_shared_inputs(share, *shape):
+    def gradient(function, device):
+        return torch.autograd.grad(function(*share(x.to(device).clone())).square().sum(), x)
+
+    torch._dynamo.reset()
+    x = torch.randn(shape, requires_grad=True)
+    compiled = torch.compile(double_and_read, backend=fxfix.backend(), dynamic=True)
+    torch.testing.assert_close(gradient(compiled, "npu"), gradient(double_and_read, "cpu"))
+
+
 @pytest.mark.npu
 @pytest.mark.filterwarnings("ignore")
 def test_the_sizes_of_a_base_that_two_inputs_share(monkeypatch):
-    def double_and_read(upper, lower):
-        upper.mul_(2)
-        return lower + 1
-
-    def gradient(function, x, device):
-        whole = x.to(device).clone()
-        return torch.autograd.grad(function(whole[:3], whole[1:]).square().sum(), x)
-
-    def compiled():
-        torch._dynamo.reset()
-        return torch.compile(double_and_read, backend=fxfix.backend(), dynamic=True)
-
-    x = torch.randn(5, 7, requires_grad=True)
-    torch.testing.assert_close(gradient(compiled(), x, "npu"), gradient(double_and_read, x, "cpu"))
-    monkeypatch.setattr(size_arithmetic, "_host_unknown_sizes", lambda graph: [])
-    with pytest.raises(Exception, match="undefined sym"):
-        gradient(compiled(), x, "npu")
+    assert_gradient_of_shared_inputs(lambda x: (x[:3], x[1:]), 5, 7)
+    monkeypatch.setattr(input_views, "SYMBOLIC", ())
+    with pytest.raises(Exception, match="undefined sym of"):
+        assert_gradient_of_shared_inputs(lambda x: (x[:3], x[1:]), 5, 7)
 
 
-def smoothed_loss(scores, labels):
-    return torch.nn.functional.cross_entropy(scores, labels, label_smoothing=0.15)
-
-
-@pytest.mark.parametrize("cure", [(size_arithmetic, "_host_returned_fractions"), (floats, "_is_declared_narrow")])
-def test_a_fraction_of_a_size_reaches_the_backward_graph(cure, monkeypatch):
-    inputs = [[torch.randn(4, n, requires_grad=True), torch.randint(n, (4,))] for n in (3, 7)]
-    assert run(smoothed_loss, *inputs, dynamic=True).dynamo_graphs == 1
-    monkeypatch.setattr(*cure, lambda question: [])
-    with pytest.raises(AssertionError):
-        run(smoothed_loss, *inputs, dynamic=True)
+@pytest.mark.npu
+@pytest.mark.filterwarnings("ignore")
+def test_the_strides_of_a_base_that_two_inputs_share(monkeypatch):
+    with torch.fx.experimental._config.patch(use_duck_shape=False):  # the base gets symbols of its own
+        assert_gradient_of_shared_inputs(lambda x: (x, x[:]), 5, 7, 9)
+        monkeypatch.setattr(size_arithmetic, "_host_unknown_strides", lambda graph: [])
+        with pytest.raises(Exception, match="undefined symbol"):
+            assert_gradient_of_shared_inputs(lambda x: (x, x[:]), 5, 7, 9)
