@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from support import run, run_plain
 
 import fxfix
-from fxfix.compilers.torchair import floats
+from fxfix.compilers.torchair import entry, floats
 from fxfix.passes import input_views, size_arithmetic
+from fxfix.passes.rewriter import Rewriter
 
 
 def to_next_eight(x):
@@ -90,3 +91,19 @@ def test_the_strides_of_a_base_that_two_inputs_share(monkeypatch):
         monkeypatch.setattr(size_arithmetic, "_host_unknown_strides", lambda graph: [])
         with pytest.raises(Exception, match="undefined symbol"):
             assert_gradient_of_shared_inputs(lambda x: (x, x[:]), 5, 7, 9)
+
+
+@pytest.mark.npu
+@pytest.mark.filterwarnings("ignore")
+def test_a_decision_on_the_sizes_of_a_shared_base_is_guarded(monkeypatch):
+    def cure(rewriter):
+        first = rewriter.gm.graph.find_nodes(op="placeholder")[0].meta["val"]
+        assert not torch.is_tensor(first) or first.shape[0] != 77  # as torchair's view optimiser may
+        usual(rewriter)
+
+    usual = Rewriter.cure
+    monkeypatch.setattr(Rewriter, "cure", cure)
+    assert_gradient_of_shared_inputs(lambda x: (x[:3], x[1:]), 5, 7)
+    monkeypatch.setattr(entry, "watch_guarded_bases", lambda: None)
+    with pytest.raises(Exception, match="sources must not be empty|index out of range"):
+        assert_gradient_of_shared_inputs(lambda x: (x[:3], x[1:]), 5, 7)

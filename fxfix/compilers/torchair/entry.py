@@ -18,6 +18,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxfix.compilers.adapter import Job, boxed, unboxed
+from fxfix.compilers.shared_bases import watch_guarded_bases
 from fxfix.compilers.torchair import attention
 from fxfix.compilers.torchair.conversion import Conversions
 from fxfix.compilers.torchair.defaults import state_defaults
@@ -180,6 +181,7 @@ def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], job: Job) -> R
     with hooked(module, "get_compiler", get_compiler), _without_misplaced_marks(module, example_inputs, job):
         with attention.traced_for_ge(config.mode.value == _GE_MODE):
             runner: Runner = backend(gm, list(example_inputs), **settings)
+    watch_guarded_bases()
     return runner
 
 
