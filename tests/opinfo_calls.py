@@ -18,7 +18,7 @@ from fxfix.patterns.lowering import lowerings
 aten = torch.ops.aten
 # For each file of lowerings, the OpInfo entries that reach its operators.
 ENTRIES = {
-    "activations": "expm1 nn.functional.(silu|mish|hardshrink|softshrink)",
+    "activations": "expm1 nn.functional.(silu|mish|hardshrink|softshrink|soft_margin_loss)",
     "average_pooling": "nn.functional.avg_pool[23]d",
     "bessel": r"i0 special.(i0e|i1|i1e|.*bessel_[ijky][01])",
     "complex_numbers": "complex polar conj_physical angle",

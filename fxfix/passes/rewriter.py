@@ -127,7 +127,7 @@ class Rewriter:
         if values_only:
             self._note(hosting.host_cpu_work(graph))
             self._note(keep_pythons_arithmetic(graph, self.compiler))  # again, for what cures have added
-            self._note(keep_results_apart(graph, is_as_traced=self.is_whole and not self.events))
+            self._note(keep_results_apart(graph, self.is_whole))
             hosting.host_shared_outputs(graph)
         elif not self.is_whole:  # then its inputs are dense copies
             self._note(hosting.read_storage_at_its_base(graph))

@@ -4,6 +4,7 @@ from collections import Counter
 
 import torch
 from torch.fx import Graph, Node
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from fxfix import report
 from fxfix.graph import layout, nodes
@@ -19,18 +20,18 @@ _PASS_THROUGH = (aten.copy.default, aten.slice_scatter.default, aten.slice_backw
 _REASON = "the compiler would drop this copy, and the result would share memory with another, or with an input"
 
 
-def keep_results_apart(graph: Graph, is_as_traced: bool) -> list[Event]:
-    """The compiler spares some copies itself. It goes by the fake tensors' storages, which cures and cuts outdate."""
+def keep_results_apart(graph: Graph, is_whole: bool) -> list[Event]:
     outputs = graph.find_nodes(op="output")[0].all_input_nodes
     origins = {base: _origin(base) for base in map(nodes.base_node, outputs)}
-    returned = {nodes.base_node(output) for output in outputs if is_returned(output)}
+    returned = {origins[nodes.base_node(output)] for output in outputs if is_returned(output)}
     sharers, events = Counter(origins.values()), []
+    # The compiler keeps a copy from one of these to another. Cures and cuts can leave other storages on the nodes.
+    seen = _storages([*outputs, *graph.find_nodes(op="placeholder")]) if is_whole else set()
     for result, origin in origins.items():
-        source = _copied(result)
-        is_shared = sharers[origin] > 1 and any(origins[other] is origin for other in returned)
-        if source is None or not (is_shared or origin.op == "placeholder"):
+        is_shared = sharers[origin] > 1 and origin in returned
+        if origin is result or not (is_shared or origin.op == "placeholder"):
             continue
-        if is_as_traced and result.target not in _PASS_THROUGH and (source in origins or source.op == "placeholder"):
+        if result.target not in _PASS_THROUGH and _storages([result, *result.all_input_nodes]) <= seen:
             continue
         events.append(event_for(result, report.CURED, _REASON, "it is made by an operator that is never dropped."))
         with graph.inserting_after(result):
@@ -38,6 +39,11 @@ def keep_results_apart(graph: Graph, is_as_traced: bool) -> list[Event]:
         copy.meta = dict(result.meta)
         result.replace_all_uses_with(copy, lambda user: user is not copy)  # noqa: B023
     return events
+
+
+def _storages(among: list[Node]) -> set[StorageWeakRef]:
+    tensors = nodes.tensors_in([nodes.value_of(node) for node in among])
+    return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors if tensor.layout is torch.strided}
 
 
 def _copied(node: Node) -> Node | None:

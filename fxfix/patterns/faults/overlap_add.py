@@ -51,7 +51,7 @@ UNFOLD_BACKWARD_NEGATIVE_AXIS = Fault(
     reason="aclnnUnfoldGrad refuses a negative axis, and torch_npu passes it on as it is",
     applies=Scope(routes={ACLNN}, families={"A2", "A3", "A5"}, since=_FIRST_KERNEL),
     evidence=ReadInSource("CANN ops-math, conversion/unfold_grad/op_api/aclnn_unfold_grad.cpp"),
-    examples=[_gradient_of_unfold((2, 9), -1, 4, 2)],
+    examples=[Example(lambda frames: _UNFOLD_BACKWARD(frames, [2, 9], -1, 4, 2), lambda: [torch.randn(2, 3, 4)])],
 )
 
 UNFOLD_BACKWARD_UNCONVERTED = Fault(

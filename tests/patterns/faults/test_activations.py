@@ -59,7 +59,8 @@ def test_a_closed_unit_stops_an_infinite_gradient():
     def roots(x, y, z):
         return x.relu().sqrt(), F.relu6(y).sqrt(), F.threshold(z, 0.3, 0).sqrt()
 
-    inputs = [torch.tensor([-1.0, 0.0, 4.0, torch.nan], requires_grad=True) for _ in range(3)]
+    # Whole vectors: at NaN, the scalar loop that ends eager's ReLU6 gradient disagrees with its vector loop.
+    inputs = [torch.tensor([-1.0, 0.0, 4.0, torch.nan] * 32, requires_grad=True) for _ in range(3)]
     with pytest.raises(AssertionError, match="not close"):
         run(roots, inputs, disable=["relu_gradient_mask"])
     assert "relu_gradient_mask" in run(roots, inputs).faults
