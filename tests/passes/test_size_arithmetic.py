@@ -103,7 +103,8 @@ def test_a_decision_on_the_sizes_of_a_shared_base_is_guarded(monkeypatch):
 
     usual = Rewriter.cure
     monkeypatch.setattr(Rewriter, "cure", cure)
-    assert_gradient_of_shared_inputs(lambda x: (x[:3], x[1:]), 5, 7)
-    monkeypatch.setattr(entry, "watch_guarded_bases", lambda: None)
-    with pytest.raises(Exception, match="sources must not be empty|index out of range"):
-        assert_gradient_of_shared_inputs(lambda x: (x[:3], x[1:]), 5, 7)
+    with torch.fx.experimental._config.patch(use_duck_shape=False):
+        assert_gradient_of_shared_inputs(lambda x: (x, x[:]), 5, 7, 9)
+        monkeypatch.setattr(entry, "watch_guarded_bases", lambda: None)
+        with pytest.raises(Exception, match="sources must not be empty|index out of range"):
+            assert_gradient_of_shared_inputs(lambda x: (x, x[:]), 5, 7, 9)
