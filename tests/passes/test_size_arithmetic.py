@@ -55,7 +55,7 @@ def test_a_saved_number_that_is_also_made_a_tensor_stays_a_number(monkeypatch):
     inputs = [torch.randn(3, 5, 4, requires_grad=True), torch.randint(5, (3, 4)), 2]
     run(loss, inputs, dynamic=True)
     monkeypatch.setattr(input_views, "SYMBOLIC", ())
-    with pytest.raises(AssertionError, match="symint_outs"):
+    with pytest.raises(AssertionError, match="torch.Tensor"):
         run(loss, inputs, dynamic=True)
 
 
